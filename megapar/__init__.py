@@ -1,0 +1,31 @@
+"""Megatron-style parallel training for the stock PyTorch Lightning Trainer.
+
+Importing this package does not import torch: each name is loaded when it is first used.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from megapar.errors import CheckpointError, CommError, ConfigError
+
+if TYPE_CHECKING:
+    from megapar.lightning import MegatronStrategy
+    from megapar.schedule import Schedule
+    from megapar.topology import Topology
+
+__all__ = [
+    "CheckpointError",
+    "CommError",
+    "ConfigError",
+    "MegatronStrategy",
+    "Schedule",
+    "Topology",
+]
+
+_HOMES = {"MegatronStrategy": "lightning", "Schedule": "schedule", "Topology": "topology"}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'megapar' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"megapar.{_HOMES[name]}"), name)
