@@ -1,0 +1,145 @@
+"""The shape of a GPT, with NeMo's field names and defaults. A config that exists can be built."""
+
+import math
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from megapar.errors import ConfigError
+
+__all__ = ["ACTIVATIONS", "GPTConfig", "require_count"]
+
+Activation = Callable[[Tensor], Tensor]
+
+
+def _gelu_tanh(x: Tensor) -> Tensor:
+    return F.gelu(x, approximate="tanh")
+
+
+ACTIVATIONS: dict[str, Activation] = {
+    "gelu": F.gelu,
+    "gelu_tanh": _gelu_tanh,
+    "relu": F.relu,
+    "silu": F.silu,
+}
+
+# The default of a field that is worked out from the others, and so is never None afterwards.
+_DERIVED: Any = None
+
+_CHOICES = {
+    "normalization": ("LayerNorm", "RMSNorm"),
+    "position_embedding_type": ("learned_absolute", "rope"),
+}
+_SWITCHES = ("gated_linear_unit", "add_bias_linear", "share_embeddings_and_output_weights")
+
+
+@dataclass(frozen=True)
+class GPTConfig:
+    """A pre-norm decoder. The defaults are GPT-2's shape.
+
+    For Llama's, set `normalization="RMSNorm"`, `position_embedding_type="rope"`,
+    `gated_linear_unit=True`, `activation_func="silu"` and `add_bias_linear=False`.
+    """
+
+    num_layers: int
+    hidden_size: int
+    num_attention_heads: int
+    _: KW_ONLY
+    ffn_hidden_size: int = _DERIVED  # 4 * hidden_size
+    num_query_groups: int = _DERIVED  # Key and value heads; num_attention_heads
+    kv_channels: int = _DERIVED  # The size of a head; hidden_size / num_attention_heads
+    seq_length: int = 1024
+    vocab_size: int | None = None  # The tokenizer's. Never padded: ranks may hold unequal shares.
+    hidden_dropout: float = 0.1
+    attention_dropout: float = 0.1
+    normalization: Literal["LayerNorm", "RMSNorm"] = "LayerNorm"
+    layernorm_epsilon: float = 1e-5
+    activation_func: str | Activation = "gelu"  # "gelu_tanh", "relu", "silu", or element-wise
+    gated_linear_unit: bool = False
+    add_bias_linear: bool = True
+    position_embedding_type: Literal["learned_absolute", "rope"] = "learned_absolute"
+    rotary_base: float = 10000
+    rotary_percent: float = 1.0
+    share_embeddings_and_output_weights: bool = True
+    init_method_std: float = 0.02
+
+    def __post_init__(self) -> None:
+        for name in ("num_layers", "hidden_size", "num_attention_heads", "seq_length"):
+            require_count(name, getattr(self, name))
+        self._derive_sizes()
+        self._check_choices()
+        self._check_numbers()
+        self._check_rotary()
+
+    def _derive_sizes(self) -> None:
+        hidden, heads = self.hidden_size, self.num_attention_heads
+        if self.kv_channels is None and hidden % heads:
+            raise ConfigError(
+                f"num_attention_heads={heads} must divide hidden_size={hidden}. "
+                "Change one of them, or give the size of a head as kv_channels."
+            )
+        defaults = {
+            "ffn_hidden_size": 4 * hidden,
+            "num_query_groups": heads,
+            "kv_channels": hidden // heads,
+        }
+        for name, default in defaults.items():
+            if getattr(self, name) is None:
+                object.__setattr__(self, name, default)
+            require_count(name, getattr(self, name))
+        if self.vocab_size is not None:
+            require_count("vocab_size", self.vocab_size)
+        if heads % self.num_query_groups:
+            fits = [n for n in range(1, heads + 1) if heads % n == 0]
+            raise ConfigError(
+                f"num_query_groups={self.num_query_groups} must divide "
+                f"num_attention_heads={heads}. Use one of {fits}."
+            )
+
+    def _check_choices(self) -> None:
+        choices: dict[str, tuple[str, ...]] = dict(_CHOICES)
+        if not callable(self.activation_func):
+            choices["activation_func"] = tuple(ACTIVATIONS)
+        for name, known in choices.items():
+            if (value := getattr(self, name)) not in known:
+                raise ConfigError(f"{name}={value!r} must be one of {list(known)}.")
+        for name in _SWITCHES:
+            if not isinstance(value := getattr(self, name), bool):
+                raise ConfigError(f"{name}={value!r} must be true or false.")
+
+    def _check_numbers(self) -> None:
+        def require(name: str, rule: str, holds: Callable[[float], bool]) -> None:
+            value = getattr(self, name)
+            if isinstance(value, bool) or not isinstance(value, int | float) or not holds(value):
+                raise ConfigError(f"{name}={value!r} must be a number {rule}.")
+
+        for name in ("hidden_dropout", "attention_dropout"):
+            require(name, "from 0 up to, but not including, 1", lambda x: 0 <= x < 1)
+        for name in ("layernorm_epsilon", "rotary_base", "init_method_std"):
+            require(name, "above 0", lambda x: 0 < x < math.inf)
+        require("rotary_percent", "above 0 and at most 1", lambda x: 0 < x <= 1)
+
+    def _check_rotary(self) -> None:
+        if self.position_embedding_type == "rope":
+            channels = int(self.kv_channels * self.rotary_percent)
+            if channels == 0 or channels % 2:
+                raise ConfigError(
+                    f"kv_channels={self.kv_channels} times rotary_percent={self.rotary_percent} "
+                    f"is {channels}, but rotary positions turn channels in pairs. "
+                    "Make it an even number above 0."
+                )
+            return
+        for name in ("rotary_base", "rotary_percent"):
+            if (value := getattr(self, name)) != getattr(GPTConfig, name):
+                raise ConfigError(
+                    f"{name}={value!r} has no effect on learned positions. "
+                    "Remove it, or set position_embedding_type='rope'."
+                )
+
+
+def require_count(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
+        raise ConfigError(f"{name}={value!r} must be a whole number of at least 1.")

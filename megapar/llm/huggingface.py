@@ -1,0 +1,105 @@
+"""The GPTConfig that a Hugging Face `config.json` describes.
+
+A setting that changes the maths in a way that our GPT cannot follow is refused. Keys that say
+nothing about the network (token ids, versions, generation settings) are passed over.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from megapar.errors import ConfigError
+
+__all__ = ["fields_of"]
+
+_ACTIVATIONS = {
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu": "relu",
+    "silu": "silu",
+    "swish": "silu",
+}
+
+
+def fields_of(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return GPTConfig's arguments. A key that is absent has transformers' default."""
+    if config["model_type"] == "llama":
+        return _llama(config)
+    if config["model_type"] == "gpt2":
+        return _gpt2(config)
+    raise ConfigError(
+        f"model_type={config['model_type']!r} is not a shape that GPTModel has. "
+        "Use a 'llama' or 'gpt2' config, or give GPTConfig's fields."
+    )
+
+
+def _llama(config: Mapping[str, Any]) -> dict[str, Any]:
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    kind = rope.get("rope_type", rope.get("type", "default")) if isinstance(rope, dict) else None
+    if kind != "default":
+        raise ConfigError(f"GPTModel has no scaled rotary positions. Remove the setting {rope}.")
+    bias = config.get("attention_bias", False)
+    if config.get("mlp_bias", False) != bias:
+        raise ConfigError("attention_bias and mlp_bias must be equal: GPTModel has one switch.")
+    return {
+        "num_layers": _required(config, "num_hidden_layers"),
+        "hidden_size": _required(config, "hidden_size"),
+        "num_attention_heads": _required(config, "num_attention_heads"),
+        "ffn_hidden_size": _required(config, "intermediate_size"),
+        "num_query_groups": config.get("num_key_value_heads"),
+        "kv_channels": config.get("head_dim"),
+        "seq_length": config.get("max_position_embeddings", 2048),
+        "vocab_size": config.get("vocab_size", 32000),
+        "hidden_dropout": 0.0,
+        "attention_dropout": config.get("attention_dropout", 0.0),
+        "normalization": "RMSNorm",
+        "layernorm_epsilon": config.get("rms_norm_eps", 1e-6),
+        "activation_func": _activation(config, "hidden_act", "silu"),
+        "gated_linear_unit": True,
+        "add_bias_linear": bias,
+        "position_embedding_type": "rope",
+        "rotary_base": rope.get("rope_theta", config.get("rope_theta", 10000)),
+        "share_embeddings_and_output_weights": config.get("tie_word_embeddings", False),
+        "init_method_std": config.get("initializer_range", 0.02),
+    }
+
+
+def _gpt2(config: Mapping[str, Any]) -> dict[str, Any]:
+    dropout = config.get("resid_pdrop", 0.1)
+    if config.get("embd_pdrop", 0.1) != dropout:
+        raise ConfigError("embd_pdrop and resid_pdrop must be equal: GPTModel has one rate.")
+    fixed = {
+        "scale_attn_weights": True,
+        "scale_attn_by_inverse_layer_idx": False,
+        "add_cross_attention": False,
+    }
+    for key, value in fixed.items():
+        if config.get(key, value) != value:
+            raise ConfigError(f"GPTModel cannot follow {key}={config[key]!r}. Remove it.")
+    return {
+        "num_layers": _required(config, "n_layer"),
+        "hidden_size": _required(config, "n_embd"),
+        "num_attention_heads": _required(config, "n_head"),
+        "ffn_hidden_size": config.get("n_inner"),
+        "seq_length": config.get("n_positions", 1024),
+        "vocab_size": config.get("vocab_size", 50257),
+        "hidden_dropout": dropout,
+        "attention_dropout": config.get("attn_pdrop", 0.1),
+        "layernorm_epsilon": config.get("layer_norm_epsilon", 1e-5),
+        "activation_func": _activation(config, "activation_function", "gelu_new"),
+        "share_embeddings_and_output_weights": config.get("tie_word_embeddings", True),
+        "init_method_std": config.get("initializer_range", 0.02),
+    }
+
+
+def _required(config: Mapping[str, Any], key: str) -> Any:
+    if key not in config:
+        raise ConfigError(f"a {config['model_type']!r} config needs {key}.")
+    return config[key]
+
+
+def _activation(config: Mapping[str, Any], key: str, default: str) -> str:
+    name = str(config.get(key, default))
+    if name not in _ACTIVATIONS:
+        raise ConfigError(f"{key}={name!r} must be one of {list(_ACTIVATIONS)}.")
+    return _ACTIVATIONS[name]

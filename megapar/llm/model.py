@@ -1,0 +1,143 @@
+"""The GPT as an ordinary LightningModule: its loss, its optimizer, and how it may be split."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+import torch
+import torch.nn.functional as F
+from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities.types import OptimizerLRScheduler
+from torch import Tensor, nn
+
+from megapar.errors import ConfigError
+from megapar.llm.config import GPTConfig
+from megapar.llm.network import GPT
+
+__all__ = ["GPTModel", "adamw"]
+
+Batch = Mapping[str, Tensor]
+
+_IGNORED_LABEL = -100  # F.cross_entropy's
+
+
+class Tokenizer(Protocol):
+    @property
+    def vocab_size(self) -> int: ...
+
+
+class GPTModel(LightningModule):
+    """Trains a GPT to predict the next token, under `MegatronStrategy` or any other strategy.
+
+    A batch is NeMo's dict: `tokens` and `labels` (already shifted), and optionally `loss_mask` and
+    `position_ids`, each [batch, sequence], and `attention_mask` as in `forward`.
+
+    Args:
+        config: The model's shape.
+        optim: Given this model, returns what `configure_optimizers` may return. By default AdamW
+            at a rate of 1e-4, with no weight decay on biases and norms.
+        tokenizer: Its `vocab_size` is the model's, unless the config has one.
+    """
+
+    module: GPT
+
+    def __init__(
+        self,
+        config: GPTConfig,
+        optim: Callable[["GPTModel"], OptimizerLRScheduler] | None = None,
+        tokenizer: Tokenizer | None = None,
+    ) -> None:
+        super().__init__()
+        if optim is not None and not callable(optim):
+            raise ConfigError(
+                f"optim is of type {type(optim).__name__}, but must be a function of the model, "
+                "such as lambda model: torch.optim.AdamW(model.parameters())."
+            )
+        self.config = config
+        self.optim = optim
+        self.tokenizer = tokenizer
+        self.vocab_size = _vocab_size(config, tokenizer)
+        layers = "module.decoder.layers.*"
+        self.tp_plan = {
+            "module.embedding.word_embeddings": "embedding_rowwise",
+            f"{layers}.self_attention.linear_qkv": "colwise",
+            f"{layers}.self_attention.linear_proj": "rowwise",
+            f"{layers}.mlp.linear_fc1": "packed_colwise" if config.gated_linear_unit else "colwise",
+            f"{layers}.mlp.linear_fc2": "rowwise",
+            "module.output_layer": "colwise_vocab_parallel",
+        }
+
+    def configure_model(self) -> None:
+        """Build the network as `module`, once. The Trainer calls this."""
+        if not hasattr(self, "module"):
+            self.module = GPT(self.config, self.vocab_size)
+
+    def configure_optimizers(self) -> OptimizerLRScheduler:
+        return adamw(self, lr=1e-4) if self.optim is None else self.optim(self)
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        position_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        labels: Tensor | None = None,
+    ) -> Tensor:
+        """Return the logits or, given `labels`, each token's loss as [batch, sequence].
+
+        Attention is always causal. `attention_mask`, bool and [batch, 1, sequence, sequence],
+        also hides the keys where it is True.
+        """
+        logits = self.module(input_ids, position_ids, attention_mask)
+        if labels is None:
+            return logits
+        losses = F.cross_entropy(logits.float().flatten(0, 1), labels.flatten(), reduction="none")
+        return losses.view_as(labels)
+
+    def training_step(self, batch: Batch, batch_idx: int = 0) -> Tensor:
+        loss = self._mean_loss(batch)
+        self.log("reduced_train_loss", loss, prog_bar=True, sync_dist=True)
+        return loss
+
+    def validation_step(self, batch: Batch, batch_idx: int = 0) -> Tensor:
+        loss = self._mean_loss(batch)
+        tokens: Any = self.loss_weight(batch)  # Lightning weights the epoch's mean by batch_size.
+        self.log("val_loss", loss, prog_bar=True, sync_dist=True, batch_size=tokens)
+        return loss
+
+    def loss_weight(self, batch: Batch) -> float:
+        """Return the number of tokens that a step's loss on `batch` is the mean of."""
+        return _token_weights(batch).sum().item()
+
+    def _mean_loss(self, batch: Batch) -> Tensor:
+        positions, mask = batch.get("position_ids"), batch.get("attention_mask")
+        losses = self(batch["tokens"], positions, mask, batch["labels"])
+        weights = _token_weights(batch)
+        total = weights.sum()
+        return (losses * weights).sum() / total.where(total > 0, 1.0)
+
+
+def adamw(model: nn.Module, lr: float) -> torch.optim.AdamW:
+    """Return AdamW with Megatron's rule: weight decay applies to matrices only."""
+    groups = [
+        {"params": [p for p in model.parameters() if p.dim() > 1]},
+        {"params": [p for p in model.parameters() if p.dim() <= 1], "weight_decay": 0.0},
+    ]
+    return torch.optim.AdamW(groups, lr=lr)
+
+
+def _token_weights(batch: Batch) -> Tensor:
+    counted = (batch["labels"] != _IGNORED_LABEL).float()
+    mask = batch.get("loss_mask")
+    return counted if mask is None else counted * mask
+
+
+def _vocab_size(config: GPTConfig, tokenizer: Tokenizer | None) -> int:
+    if tokenizer is None:
+        if config.vocab_size is None:
+            raise ConfigError("GPTModel needs a tokenizer, or a config with a vocab_size.")
+        return config.vocab_size
+    if config.vocab_size is not None and config.vocab_size < tokenizer.vocab_size:
+        raise ConfigError(
+            f"vocab_size={config.vocab_size} must cover the tokenizer's {tokenizer.vocab_size} "
+            "tokens. Raise it, or leave it out."
+        )
+    return config.vocab_size or tokenizer.vocab_size

@@ -1,0 +1,214 @@
+"""The GPT network: plain torch for one device, which the strategy splits like anyone's model.
+
+Parameters have Megatron's names and row order. They are the keys of checkpoints, so they stay.
+Activations are [batch, sequence, hidden].
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from megapar.errors import ConfigError
+from megapar.llm.config import ACTIVATIONS, GPTConfig
+
+__all__ = ["GPT"]
+
+# Cosines and signed sines, each [batch or 1, 1, sequence, rotated channels].
+Rotary = tuple[Tensor, Tensor]
+
+
+class GPT(nn.Module):
+    def __init__(self, config: GPTConfig, vocab_size: int) -> None:
+        super().__init__()
+        self.config = config
+        self.embedding = Embedding(config, vocab_size)
+        self.decoder = Decoder(config)
+        self.output_layer = nn.Linear(config.hidden_size, vocab_size, bias=False)
+        if config.share_embeddings_and_output_weights:
+            self.output_layer.weight = self.embedding.word_embeddings.weight
+        else:
+            nn.init.normal_(self.output_layer.weight, std=config.init_method_std)
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        position_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+    ) -> Tensor:
+        """Return logits, [batch, sequence, vocabulary]."""
+        if position_ids is None:
+            position_ids = self._consecutive_positions(input_ids)
+        hidden = self.embedding(input_ids, position_ids)
+        rotary = None
+        if self.config.position_embedding_type == "rope":
+            rotary = _rotary(self.config, position_ids)
+        visible = None if attention_mask is None else _visible(attention_mask, input_ids.size(1))
+        return self.output_layer(self.decoder(hidden, rotary, visible))
+
+    def _consecutive_positions(self, input_ids: Tensor) -> Tensor:
+        length, limit = input_ids.size(1), self.config.seq_length
+        if length > limit and self.config.position_embedding_type == "learned_absolute":
+            raise ConfigError(
+                f"The input has {length} tokens, but with seq_length={limit} the model learns "
+                f"only {limit} positions. Shorten the input or raise seq_length."
+            )
+        return torch.arange(length, device=input_ids.device).unsqueeze(0)
+
+
+class Embedding(nn.Module):
+    def __init__(self, config: GPTConfig, vocab_size: int) -> None:
+        super().__init__()
+        self.word_embeddings = _table(config, vocab_size)
+        learned = config.position_embedding_type == "learned_absolute"
+        self.position_embeddings = _table(config, config.seq_length) if learned else None
+        self.dropout = config.hidden_dropout
+
+    def forward(self, input_ids: Tensor, position_ids: Tensor) -> Tensor:
+        hidden = self.word_embeddings(input_ids)
+        if self.position_embeddings is not None:
+            hidden = hidden + self.position_embeddings(position_ids)
+        return F.dropout(hidden, self.dropout, self.training)
+
+
+class Decoder(nn.Module):
+    def __init__(self, config: GPTConfig) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(Layer(config) for _ in range(config.num_layers))
+        self.final_layernorm = _norm(config)
+
+    def forward(self, hidden: Tensor, rotary: Rotary | None, visible: Tensor | None) -> Tensor:
+        for layer in self.layers:
+            hidden = layer(hidden, rotary, visible)
+        return self.final_layernorm(hidden)
+
+
+class Layer(nn.Module):
+    def __init__(self, config: GPTConfig) -> None:
+        super().__init__()
+        self.input_layernorm = _norm(config)
+        self.self_attention = SelfAttention(config)
+        self.pre_mlp_layernorm = _norm(config)
+        self.mlp = MLP(config)
+        self.dropout = config.hidden_dropout
+
+    def forward(self, hidden: Tensor, rotary: Rotary | None, visible: Tensor | None) -> Tensor:
+        update = self.self_attention(self.input_layernorm(hidden), rotary, visible)
+        hidden = hidden + F.dropout(update, self.dropout, self.training)
+        update = self.mlp(self.pre_mlp_layernorm(hidden))
+        return hidden + F.dropout(update, self.dropout, self.training)
+
+
+class SelfAttention(nn.Module):
+    """Causal attention with grouped queries.
+
+    The rows of `linear_qkv` go group by group: a group's query heads, its key head, its value
+    head. So any run of whole groups is a smaller attention, and a plain split of rows is right.
+    """
+
+    def __init__(self, config: GPTConfig) -> None:
+        super().__init__()
+        self.num_heads = config.num_attention_heads
+        self.num_query_groups = config.num_query_groups
+        self.head_dim = config.kv_channels
+        self.dropout = config.attention_dropout
+        rows = (self.num_heads + 2 * self.num_query_groups) * self.head_dim
+        self.linear_qkv = _from_hidden(config, rows)
+        self.linear_proj = _to_hidden(config, self.num_heads * self.head_dim)
+
+    def forward(self, hidden: Tensor, rotary: Rotary | None, visible: Tensor | None) -> Tensor:
+        queries = self.num_heads // self.num_query_groups
+        groups = self.linear_qkv(hidden).unflatten(-1, (-1, queries + 2, self.head_dim))
+        q, k, v = (part.flatten(2, 3).transpose(1, 2) for part in groups.split([queries, 1, 1], 3))
+        if rotary is not None:
+            q, k = _rotate(q, *rotary), _rotate(k, *rotary)
+        mixed = F.scaled_dot_product_attention(
+            q,
+            k,
+            v,
+            attn_mask=visible,
+            dropout_p=self.dropout if self.training else 0.0,
+            is_causal=visible is None,
+            enable_gqa=queries > 1,
+        )
+        return self.linear_proj(mixed.transpose(1, 2).flatten(2))
+
+
+class MLP(nn.Module):
+    """When gated, `linear_fc1` holds all the gate's rows, then all the up projection's."""
+
+    def __init__(self, config: GPTConfig) -> None:
+        super().__init__()
+        self.gated = config.gated_linear_unit
+        activation = config.activation_func
+        self.activation = ACTIVATIONS[activation] if isinstance(activation, str) else activation
+        self.linear_fc1 = _from_hidden(config, config.ffn_hidden_size * (2 if self.gated else 1))
+        self.linear_fc2 = _to_hidden(config, config.ffn_hidden_size)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        inner = self.linear_fc1(hidden)
+        if not self.gated:
+            return self.linear_fc2(self.activation(inner))
+        gate, up = inner.chunk(2, dim=-1)
+        return self.linear_fc2(self.activation(gate) * up)
+
+
+def _rotary(config: GPTConfig, position_ids: Tensor) -> Rotary:
+    """The rotations of Su et al. (2021), which pair channel i with channel i + half.
+
+    Worked out in fp32 for each call: a buffer would be cast along with 16-bit weights.
+    """
+    channels = int(config.kv_channels * config.rotary_percent)
+    even = torch.arange(0, channels, 2, dtype=torch.float32, device=position_ids.device)
+    angles = position_ids[:, None, :, None] / config.rotary_base ** (even / channels)
+    cos, sin = angles.cos(), angles.sin()
+    return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
+
+
+def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    channels = cos.size(-1)
+    if channels < heads.size(-1):
+        return torch.cat([_rotate(heads[..., :channels], cos, sin), heads[..., channels:]], dim=-1)
+    return (heads * cos + heads.roll(channels // 2, dims=-1) * sin).to(heads.dtype)
+
+
+def _visible(attention_mask: Tensor, length: int) -> Tensor:
+    """Turn NeMo's mask of hidden keys into torch's mask of visible ones, and make it causal."""
+    if attention_mask.dtype != torch.bool or attention_mask.dim() != 4:
+        raise ConfigError(
+            f"attention_mask is {attention_mask.dtype} of shape {list(attention_mask.shape)}, but "
+            "must be bool, [batch, 1, sequence, sequence], and True where a key is hidden. "
+            "Convert a Hugging Face padding mask with (mask == 0)[:, None, None, :]."
+        )
+    causal = torch.ones(length, length, dtype=torch.bool, device=attention_mask.device).tril()
+    return causal & ~attention_mask
+
+
+def _norm(config: GPTConfig) -> nn.Module:
+    kind = nn.LayerNorm if config.normalization == "LayerNorm" else nn.RMSNorm
+    return kind(config.hidden_size, eps=config.layernorm_epsilon)
+
+
+def _table(config: GPTConfig, rows: int) -> nn.Embedding:
+    table = nn.Embedding(rows, config.hidden_size)
+    nn.init.normal_(table.weight, std=config.init_method_std)
+    return table
+
+
+def _from_hidden(config: GPTConfig, width: int) -> nn.Linear:
+    return _linear(config.hidden_size, width, config.add_bias_linear, config.init_method_std)
+
+
+def _to_hidden(config: GPTConfig, width: int) -> nn.Linear:
+    # Each layer adds to the residual stream twice; this keeps its variance whatever the depth.
+    std = config.init_method_std / math.sqrt(2 * config.num_layers)
+    return _linear(width, config.hidden_size, config.add_bias_linear, std)
+
+
+def _linear(inputs: int, outputs: int, bias: bool, std: float) -> nn.Linear:
+    linear = nn.Linear(inputs, outputs, bias=bias)
+    nn.init.normal_(linear.weight, std=std)
+    if bias:
+        nn.init.zeros_(linear.bias)
+    return linear
