@@ -1,0 +1,75 @@
+/* Which ranks work together. Everything is arithmetic on a small value: a rank finds its own
+ * groups without listing the others', and nothing allocates. */
+#ifndef MP_TOPOLOGY_H
+#define MP_TOPOLOGY_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "base/status.h"
+
+/* Two grids cover the same ranks: tp, cp, dp and pp for dense layers; etp, ep, edp and pp for
+ * experts. */
+typedef enum { MP_TP, MP_CP, MP_DP, MP_PP, MP_EP, MP_ETP, MP_EDP, MP_AXIS_COUNT } mp_axis;
+
+/* The axis's name in group names, such as "tp". Static storage. */
+const char *mp_axis_name(mp_axis axis);
+
+typedef struct {
+    int64_t world, tp, pp, cp, ep, etp;
+    int64_t optimizer_instances;
+    bool pp_before_dp; /* Ranks count through tp, cp, pp, dp instead of tp, cp, dp, pp. */
+} mp_parallel_sizes;
+
+/* A rank is a mixed-radix number. These are its digits, the fastest first. */
+enum { MP_GRID_DIGITS = 4 };
+typedef struct {
+    mp_axis axis;
+    int64_t radix;
+} mp_digit;
+typedef struct {
+    mp_digit digits[MP_GRID_DIGITS];
+} mp_grid;
+
+typedef struct {
+    mp_parallel_sizes sizes;
+    mp_grid dense, expert;
+} mp_topology;
+
+/* MP_INVALID if the sizes do not fit; the message lists values that would. */
+mp_status mp_topology_init(const mp_parallel_sizes *sizes, mp_topology *out, mp_error *err);
+
+/* The rank's position in its group of each axis, indexed by mp_axis. */
+mp_status mp_topology_coordinates(const mp_topology *topology, int64_t rank,
+                                  int64_t coordinates[MP_AXIS_COUNT], mp_error *err);
+
+/* The groups of one name. A line is the ascending list of ranks that agree on every axis but
+ * `axes`. Most groups are whole lines; the rest take `size` of a line's ranks, `step` apart. */
+typedef struct {
+    mp_grid grid;
+    unsigned axes; /* A bit for each mp_axis. */
+    int64_t world;
+    int64_t size, step;
+    int64_t count; /* Of groups in the world. */
+} mp_family;
+
+/* `name` is axes of one grid joined by hyphens, in any order, or one of:
+ *   embedding  the first and last rank of a pipeline
+ *   dp-intra   the run of dp-cp over which one optimizer instance is sharded
+ *   dp-inter   the ranks at equal positions of those runs */
+mp_status mp_topology_family(const mp_topology *topology, const char *name, mp_family *out,
+                             mp_error *err);
+
+/* Writes the group of `rank`, ascending, to members[family->size]. *count is that size, or 0 if
+ * the rank is in no group of the family. */
+mp_status mp_family_group(const mp_family *family, int64_t rank, int64_t *members, int64_t *count,
+                          mp_error *err);
+
+/* Writes every group to members[family->count][family->size], ordered by their first ranks. */
+void mp_family_groups(const mp_family *family, int64_t *members);
+
+/* Deals layers to stages in order: stage s holds [bounds[s], bounds[s + 1]). Earlier stages take
+ * the remainder, since the last also has the head. With NULL bounds it only checks the sizes. */
+mp_status mp_stage_bounds(int64_t layers, int64_t stages, int64_t *bounds, mp_error *err);
+
+#endif
