@@ -1,0 +1,131 @@
+/* megapar._core.kernels. Tensors cross as spans, and tables as arrays with a struct to a row. */
+#include "python/arrays.h"
+
+#include <string.h>
+
+#include "kernels/kernels.h"
+
+enum { RANGE_COLUMNS = 2, SEGMENT_COLUMNS = 3, HYPER_COLUMNS = 8 };
+_Static_assert(sizeof(mp_range) == RANGE_COLUMNS * sizeof(int64_t), "a range is a row");
+_Static_assert(sizeof(mp_step_segment) == SEGMENT_COLUMNS * sizeof(int64_t), "a segment is a row");
+_Static_assert(sizeof(mp_hyper) == HYPER_COLUMNS * sizeof(double),
+               "a segment's settings are a row");
+
+/* "O&" converters to an mp_buffer. */
+static int to_buffer(PyObject *tensor, void *buffer) {
+    mp_py_span span;
+    if (!mp_py_to_span(tensor, &span)) return 0;
+    *(mp_buffer *)buffer = (mp_buffer){span.data, (int64_t)span.count, span.dtype};
+    return 1;
+}
+
+static int to_optional_buffer(PyObject *tensor, void *buffer) {
+    *(mp_buffer *)buffer = (mp_buffer){NULL, 0, MP_FLOAT32};
+    return tensor == Py_None || to_buffer(tensor, buffer);
+}
+
+/* NULL asks for the best. Returns 1, or 0 with an exception set. */
+static int find_isa(const char *name, mp_isa *out) {
+    for (int isa = 0; isa < MP_ISA_COUNT; isa++) {
+        *out = (mp_isa)isa;
+        if (mp_isa_usable(*out) && (!name || strcmp(name, mp_isa_name(*out)) == 0)) return 1;
+    }
+    mp_error err;
+    mp_describe(&err, "isa='%.80s' must be None or one of isas(), which this CPU can run.", name);
+    mp_py_raise(MP_INVALID, &err, "ConfigError");
+    return 0;
+}
+
+static PyObject *isas(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+    if (mp_isa_usable(MP_AVX2))
+        return Py_BuildValue("(ss)", mp_isa_name(MP_AVX2), mp_isa_name(MP_SCALAR));
+    return Py_BuildValue("(s)", mp_isa_name(MP_SCALAR));
+}
+
+static PyObject *sum_squares(PyObject *Py_UNUSED(module), PyObject *args, PyObject *kwargs) {
+    static char *keywords[] = {"grad", "ranges", "threads", "isa", NULL};
+    mp_buffer grad;
+    mp_cpu cpu;
+    PyObject *ranges_given;
+    const char *isa = NULL;
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "O&Oi|z:sum_squares", keywords, to_buffer, &grad,
+                                     &ranges_given, &cpu.threads, &isa) ||
+        !find_isa(isa, &cpu.isa))
+        return NULL;
+    PyArrayObject *ranges = mp_py_copy_table(ranges_given, "ranges", NPY_INT64, RANGE_COLUMNS);
+    if (!ranges) return NULL;
+    double sum = 0;
+    mp_error err;
+    PyThreadState *thread = PyEval_SaveThread();
+    mp_status status =
+        mp_cpu_sum_squares(cpu, &grad, PyArray_DATA(ranges), PyArray_DIM(ranges, 0), &sum, &err);
+    PyEval_RestoreThread(thread);
+    Py_DECREF(ranges);
+    return status ? mp_py_raise(status, &err, "ConfigError") : PyFloat_FromDouble(sum);
+}
+
+static PyObject *run_step(mp_cpu cpu, mp_step *job, PyArrayObject *segments, PyArrayObject *hyper) {
+    if (PyArray_DIM(hyper, 0) != PyArray_DIM(segments, 0))
+        return PyErr_Format(PyExc_ValueError, "hyper has %zd rows, but segments has %zd",
+                            PyArray_DIM(hyper, 0), PyArray_DIM(segments, 0));
+    job->segments = PyArray_DATA(segments);
+    job->hyper = PyArray_DATA(hyper);
+    job->segment_count = PyArray_DIM(segments, 0);
+    mp_error err;
+    PyThreadState *thread = PyEval_SaveThread();
+    mp_status status = mp_cpu_step(cpu, job, &err);
+    PyEval_RestoreThread(thread);
+    return status ? mp_py_raise(status, &err, "ConfigError") : Py_NewRef(Py_None);
+}
+
+static PyObject *step(PyObject *Py_UNUSED(module), PyObject *args, PyObject *kwargs) {
+    static char *keywords[] = {"rule",     "grad",  "param",      "master",  "first", "second",
+                               "segments", "hyper", "grad_scale", "threads", "isa",   NULL};
+    mp_step job;
+    mp_cpu cpu;
+    int rule;
+    PyObject *segments_given, *hyper_given;
+    const char *isa = NULL;
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "iO&O&O&O&O&OOdi|z:step", keywords, &rule,
+                                     to_buffer, &job.grad, to_buffer, &job.param,
+                                     to_optional_buffer, &job.master, to_optional_buffer,
+                                     &job.first, to_optional_buffer, &job.second, &segments_given,
+                                     &hyper_given, &job.grad_scale, &cpu.threads, &isa) ||
+        !find_isa(isa, &cpu.isa))
+        return NULL;
+    job.rule = (mp_rule)rule;
+    PyArrayObject *segments =
+        mp_py_copy_table(segments_given, "segments", NPY_INT64, SEGMENT_COLUMNS);
+    PyArrayObject *hyper =
+        segments ? mp_py_copy_table(hyper_given, "hyper", NPY_FLOAT64, HYPER_COLUMNS) : NULL;
+    PyObject *result = hyper ? run_step(cpu, &job, segments, hyper) : NULL;
+    Py_XDECREF(hyper);
+    Py_XDECREF(segments);
+    return result;
+}
+
+static PyMethodDef methods[] = {
+    {"isas", isas, METH_NOARGS, "The instruction sets that this CPU can run, the best first."},
+    {"sum_squares", (PyCFunction)(void (*)(void))sum_squares, METH_VARARGS | METH_KEYWORDS,
+     "The sum of the squares of some ranges of a tensor."},
+    {"step", (PyCFunction)(void (*)(void))step, METH_VARARGS | METH_KEYWORDS,
+     "Clip, update, cast and zero in one pass over memory."},
+    {NULL, NULL, 0, NULL},
+};
+
+static PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT,
+    .m_name = "megapar._core.kernels",
+    .m_doc = "The optimizer's CPU kernels.",
+    .m_methods = methods,
+};
+
+PyMODINIT_FUNC PyInit_kernels(void) {
+    import_array();
+    PyObject *module = PyModule_Create(&definition);
+    if (module && (PyModule_AddIntConstant(module, "ADAM", MP_ADAM) < 0 ||
+                   PyModule_AddIntConstant(module, "ADAMW", MP_ADAMW) < 0 ||
+                   PyModule_AddIntConstant(module, "SGD", MP_SGD) < 0))
+        Py_CLEAR(module);
+    return module;
+}
