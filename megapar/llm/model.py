@@ -117,7 +117,7 @@ class GPTModel(LightningModule):
 
 def adamw(model: nn.Module, lr: float) -> torch.optim.AdamW:
     """Return AdamW with Megatron's rule: weight decay applies to matrices only."""
-    groups = [
+    groups: list[dict[str, Any]] = [
         {"params": [p for p in model.parameters() if p.dim() > 1]},
         {"params": [p for p in model.parameters() if p.dim() <= 1], "weight_decay": 0.0},
     ]
