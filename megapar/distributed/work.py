@@ -1,0 +1,117 @@
+"""The handles that asynchronous operations return."""
+
+import atexit
+import queue
+import threading
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from megapar._core import comm
+
+__all__ = ["DONE", "Futures", "Work"]
+
+_GROUP_TIMEOUT = timedelta(0)  # As torch spells it.
+
+
+class Futures:
+    """Completes one group's futures in order, on a thread that starts with the first of them.
+
+    `abandon` must make every unfinished wait of the group return.
+    """
+
+    def __init__(self, abandon: Callable[[], None]) -> None:
+        self._abandon = abandon
+        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._thread: threading.Thread | None = None
+
+    def of(self, work: dist.Work) -> torch.futures.Future[Any]:
+        """Return a future of the work's result."""
+        waited: torch.futures.Future[Any] = torch.futures.Future()
+
+        def complete() -> None:
+            try:
+                work.wait()
+            except Exception as error:
+                waited.set_exception(error)
+            else:
+                waited.set_result(work.result())
+
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._serve, name="megapar-futures", daemon=True)
+            self._thread.start()
+            atexit.register(self.close)  # A thread that is inside torch at exit aborts the process.
+        self._jobs.put(complete)
+        # To C++ callers such as DDP, an exception is only an error once a callback has raised it.
+        return waited.then(lambda future: future.wait())
+
+    def close(self) -> None:
+        """Abandon the group's operations and end the thread."""
+        self._abandon()
+        thread, self._thread = self._thread, None
+        if thread is not None:
+            atexit.unregister(self.close)
+            self._jobs.put(None)
+            if thread is not threading.current_thread():
+                thread.join()
+
+    def _serve(self) -> None:
+        while job := self._jobs.get():
+            job()
+            del job  # It holds tensors.
+
+
+class Work(dist.Work):
+    """Some requests. `copies` are (target, source) pairs to copy once they have all finished."""
+
+    def __init__(
+        self,
+        requests: Sequence[comm.Request],
+        outputs: Sequence[Tensor],
+        copies: Sequence[tuple[Tensor, Tensor]],
+        timeout_s: float,
+        futures: Futures | None,
+    ) -> None:
+        super().__init__()
+        self._requests = requests
+        self._outputs = outputs
+        self._copies = copies
+        self._timeout_s = timeout_s
+        self._futures = futures
+
+    @classmethod
+    def of_all(cls, works: Sequence["Work"], timeout_s: float, futures: Futures) -> "Work":
+        """Return one work that takes the place of several."""
+        requests = [request for work in works for request in work._requests]
+        outputs = [output for work in works for output in work._outputs]
+        copies = [copy for work in works for copy in work._copies]
+        return cls(requests, outputs, copies, timeout_s, futures)
+
+    def wait(self, timeout: timedelta | None = _GROUP_TIMEOUT) -> bool:
+        for request in self._requests:
+            request.wait(timeout.total_seconds() if timeout else self._timeout_s)
+        for target, source in self._copies:
+            target.data.copy_(source)
+        self._requests = self._copies = ()
+        return True
+
+    def is_completed(self) -> bool:
+        return all(request.poll() for request in self._requests) and self.wait()
+
+    def result(self) -> list[Tensor]:
+        return list(self._outputs)
+
+    def get_future(self) -> torch.futures.Future[Any]:
+        if self._futures is not None:
+            return self._futures.of(self)
+        future: torch.futures.Future[Any] = torch.futures.Future()
+        future.set_result(self.result())
+        return future
+
+
+# What a blocking call returns, and a send that finishes as it starts. Making a Work takes longer.
+DONE = Work((), (), (), 0.0, None)
