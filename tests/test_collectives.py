@@ -48,8 +48,6 @@ def reduced(tensors, op=ReduceOp.SUM):
     dtype = wide = tensors[0].dtype
     if dtype.is_floating_point:
         wide = torch.promote_types(dtype, torch.float32)
-    elif op == ReduceOp.AVG:
-        wide = torch.int64
     total = functools.reduce(COMBINE[op], [tensor.to(wide) for tensor in tensors])
     if op == ReduceOp.AVG:
         total = total.div(len(tensors), rounding_mode=None if dtype.is_floating_point else "trunc")

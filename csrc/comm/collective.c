@@ -18,8 +18,8 @@ typedef struct {
     /* All ranks read the same bytes, so one piece takes the whole slot. Otherwise the slot has a
      * cell for each rank. */
     bool common;
-    /* An all-reduce in which each rank reduces one part, and hands it out in its own cell in the
-     * round after. */
+    /* An all-reduce in which each rank reduces one part. It writes the result over the cells that
+     * it has just read, which are in its cache, and their owners take it back a round later. */
     bool divided;
     size_t piece_nbytes;
 } plan;
@@ -97,8 +97,6 @@ static void announce(const plan *p) {
 
 static void fill_slot(const plan *p) {
     int me = p->segment->rank;
-    if (p->divided && p->request->position > 0)
-        copy_from(cell(p, me, me), last_round(p, received_from(p, me)));
     for (int rank = 0; rank < p->segment->size; rank++) {
         mp_buffer piece = this_round(p, sent_to(p, rank));
         if (rank == me || !piece.nbytes) continue;
@@ -116,14 +114,24 @@ static void reduce_slots(const plan *p) {
         sources[rank] = rank == me ? this_round(p, sent_to(p, me)).data : cell(p, rank, me);
     mp_reduce(out.data, sources, size, out.nbytes / mp_dtype_size(p->request->dtype),
               p->request->dtype, p->request->reduction);
+    for (int rank = 0; rank < size && p->divided; rank++)
+        if (rank != me) copy_from(cell(p, rank, me), out);
+}
+
+/* Collects the results that the others left in this rank's slot of the round before. */
+static void take_back(const plan *p) {
+    int me = p->segment->rank;
+    plan before = *p;
+    before.round--;
+    for (int rank = 0; rank < p->segment->size; rank++)
+        if (rank != me) copy_into(last_round(p, received_from(p, rank)), cell(&before, me, rank));
 }
 
 static void read_slots(const plan *p) {
     int me = p->segment->rank, size = p->segment->size;
     if (mp_is_reduction(p->request->kind) && size > 1) {
-        for (int rank = 0; rank < size && p->divided && p->request->position > 0; rank++)
-            if (rank != me) copy_into(last_round(p, received_from(p, rank)), cell(p, rank, rank));
         reduce_slots(p);
+        if (p->divided && p->request->position > 0) take_back(p);
         return;
     }
     copy_from(this_round(p, received_from(p, me)).data, this_round(p, sent_to(p, me)));

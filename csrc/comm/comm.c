@@ -16,7 +16,7 @@
 /* How often a wait looks for dead ranks, its time-out and interruptions. */
 static const struct timespec CHECK_INTERVAL = {.tv_nsec = 50000000};
 /* A poll holds on to its core for this long. After that it offers it to others between looks. */
-static const double BUSY_S = 5e-6;
+static const double BUSY_S = 1e-6;
 
 struct mp_comm {
     pid_t owner;

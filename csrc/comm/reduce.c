@@ -4,10 +4,8 @@
 
 #include "base/half.h"
 
-#define INLINE static inline __attribute__((always_inline))
-
-/* Elements reduced at a time: few enough for their accumulators to stay in vector registers. */
-enum { TILE = 32 };
+/* Elements reduced at a time: few enough for the running result to stay in the nearest cache. */
+enum { TILE = 1024 };
 
 const char *mp_reduction_name(mp_reduction reduction) {
     static const char *const NAMES[] = {"SUM", "AVG",  "PRODUCT", "MIN",
@@ -31,126 +29,128 @@ bool mp_can_reduce(mp_dtype dtype, mp_reduction reduction) {
     }
 }
 
-typedef struct {
-    void *out;
-    const void *const *sources;
-    int source_count;
-    size_t count;
-} job;
+/* out[i] = left[i] op right[i], where `out` may be either of the others. */
+typedef void combiner(void *out, const void *left, const void *right, size_t count);
 
 /* NOLINTBEGIN(bugprone-macro-parentheses): the arguments include types. */
-
-/* Defines name(job). COMBINE is an expression in the accumulator `a` and the next value `b`;
- * FINISH is one in `a` and the number of sources `n`. A tile is read whole before it is written,
- * which is what lets `out` be a source. */
-#define KERNEL(name, Stored, Wide, widen, narrow, COMBINE, FINISH)                                 \
-    INLINE void name##_tile(job work, size_t start, size_t length) {                               \
-        const int n = work.source_count;                                                           \
-        Wide tile[TILE];                                                                           \
-        const Stored *first = (const Stored *)work.sources[0] + start;                             \
-        for (size_t i = 0; i < length; i++)                                                        \
-            tile[i] = widen(first[i]);                                                             \
-        for (int source = 1; source < n; source++) {                                               \
-            const Stored *next = (const Stored *)work.sources[source] + start;                     \
-            for (size_t i = 0; i < length; i++) {                                                  \
-                Wide a = tile[i], b = widen(next[i]);                                              \
-                tile[i] = (Wide)(COMBINE);                                                         \
-            }                                                                                      \
+#define COMBINER(name, T, expression)                                                              \
+    static void name(void *out, const void *left, const void *right, size_t count) {               \
+        for (size_t i = 0; i < count; i++) {                                                       \
+            T a = ((const T *)left)[i], b = ((const T *)right)[i];                                 \
+            ((T *)out)[i] = (T)(expression);                                                       \
         }                                                                                          \
-        for (size_t i = 0; i < length; i++) {                                                      \
-            Wide a = tile[i];                                                                      \
-            ((Stored *)work.out)[start + i] = narrow(FINISH);                                      \
-        }                                                                                          \
-    }                                                                                              \
-    INLINE void name(job work) {                                                                   \
-        size_t start = 0;                                                                          \
-        for (; work.count - start >= TILE; start += TILE)                                          \
-            name##_tile(work, start, TILE);                                                        \
-        name##_tile(work, start, work.count - start);                                              \
     }
 
-#define FLOAT_KERNELS(name, Stored, Wide, widen, narrow)                                           \
-    KERNEL(name##_sum, Stored, Wide, widen, narrow, a + b, a)                                      \
-    KERNEL(name##_avg, Stored, Wide, widen, narrow, a + b, a / (Wide)n)                            \
-    KERNEL(name##_product, Stored, Wide, widen, narrow, (a * b), a)                                \
-    KERNEL(name##_min, Stored, Wide, widen, narrow, (b < a) | (b != b) ? b : a, a)                 \
-    KERNEL(name##_max, Stored, Wide, widen, narrow, (b > a) | (b != b) ? b : a, a)                 \
-    INLINE void name(job work, mp_reduction reduction) {                                           \
-        if (reduction == MP_SUM) name##_sum(work);                                                 \
-        if (reduction == MP_AVG) name##_avg(work);                                                 \
-        if (reduction == MP_PRODUCT) name##_product(work);                                         \
-        if (reduction == MP_MIN) name##_min(work);                                                 \
-        if (reduction == MP_MAX) name##_max(work);                                                 \
-    }
+#define FLOAT_COMBINERS(name, T)                                                                   \
+    COMBINER(name##_sum, T, a + b)                                                                 \
+    COMBINER(name##_product, T, (a * b))                                                           \
+    COMBINER(name##_min, T, (b < a) | (b != b) ? b : a)                                            \
+    COMBINER(name##_max, T, (b > a) | (b != b) ? b : a)
 
 /* Sums and products are unsigned, because only unsigned overflow is defined. */
-#define INTEGER_KERNELS(name, T, Unsigned)                                                         \
-    KERNEL(name##_sum, T, Unsigned, (Unsigned), (T), a + b, a)                                     \
-    KERNEL(name##_avg, T, uint64_t, (uint64_t), (T), a + b, (int64_t)a / n)                        \
-    KERNEL(name##_product, T, Unsigned, (Unsigned), (T), (1U * a * b), a)                          \
-    KERNEL(name##_min, T, T, (T), (T), b < a ? b : a, a)                                           \
-    KERNEL(name##_max, T, T, (T), (T), b > a ? b : a, a)                                           \
-    INLINE void name(job work, mp_reduction reduction) {                                           \
-        if (reduction == MP_SUM) name##_sum(work);                                                 \
-        if (reduction == MP_AVG) name##_avg(work);                                                 \
-        if (reduction == MP_PRODUCT) name##_product(work);                                         \
-        if (reduction == MP_MIN) name##_min(work);                                                 \
-        if (reduction == MP_MAX) name##_max(work);                                                 \
-    }
+#define INTEGER_COMBINERS(name, T, Unsigned)                                                       \
+    COMBINER(name##_sum, Unsigned, a + b)                                                          \
+    COMBINER(name##_product, Unsigned, (1U * a * b))                                               \
+    COMBINER(name##_min, T, b < a ? b : a)                                                         \
+    COMBINER(name##_max, T, b > a ? b : a)
 
+#define DIVIDE(T)                                                                                  \
+    for (size_t i = 0; i < count; i++)                                                             \
+    ((T *)values)[i] = (T)(((T *)values)[i] / divisor)
 /* NOLINTEND(bugprone-macro-parentheses) */
 
-/* NOLINTBEGIN(misc-redundant-expression,bugprone-signed-char-misuse,cert-str34-c) */
-FLOAT_KERNELS(float16, uint16_t, float, mp_from_float16, mp_to_float16)
-FLOAT_KERNELS(bfloat16, uint16_t, float, mp_from_bfloat16, mp_to_bfloat16)
-FLOAT_KERNELS(float32, float, float, (float), (float))
-FLOAT_KERNELS(float64, double, double, (double), (double))
-INTEGER_KERNELS(uint8, uint8_t, uint8_t)
-INTEGER_KERNELS(int8, int8_t, uint8_t)
-INTEGER_KERNELS(int16, int16_t, uint16_t)
-INTEGER_KERNELS(int32, int32_t, uint32_t)
-INTEGER_KERNELS(int64, int64_t, uint64_t)
-KERNEL(bytes_and, uint8_t, uint8_t, (uint8_t), (uint8_t), (a & b), a)
-KERNEL(bytes_or, uint8_t, uint8_t, (uint8_t), (uint8_t), a | b, a)
-KERNEL(bytes_xor, uint8_t, uint8_t, (uint8_t), (uint8_t), a ^ b, a)
-/* NOLINTEND(misc-redundant-expression,bugprone-signed-char-misuse,cert-str34-c) */
+FLOAT_COMBINERS(float32, float)
+FLOAT_COMBINERS(float64, double)
+INTEGER_COMBINERS(uint8, uint8_t, uint8_t)
+INTEGER_COMBINERS(int8, int8_t, uint8_t)
+INTEGER_COMBINERS(int16, int16_t, uint16_t)
+INTEGER_COMBINERS(int32, int32_t, uint32_t)
+INTEGER_COMBINERS(int64, int64_t, uint64_t)
+COMBINER(bytes_and, uint8_t, (a & b))
+COMBINER(bytes_or, uint8_t, a | b)
+COMBINER(bytes_xor, uint8_t, a ^ b)
 
-INLINE void dispatch(job work, mp_dtype dtype, mp_reduction reduction) {
-    if (dtype == MP_BOOL && reduction < MP_BAND)
-        reduction = reduction == MP_SUM || reduction == MP_MAX ? MP_BOR : MP_BAND;
-    if (reduction >= MP_BAND) {
-        work.count *= mp_dtype_size(dtype);
-        if (reduction == MP_BAND) bytes_and(work);
-        if (reduction == MP_BOR) bytes_or(work);
-        if (reduction == MP_BXOR) bytes_xor(work);
-        return;
+#define ROW(name)                                                                                  \
+    {name##_sum, name##_sum, name##_product, name##_min, name##_max, bytes_and, bytes_or, bytes_xor}
+
+/* In the order of mp_reduction. The 16-bit floats use float32's row. */
+static combiner *const COMBINERS[MP_OPAQUE][MP_REDUCTION_COUNT] = {
+    [MP_BOOL] = {bytes_or, NULL, bytes_and, bytes_and, bytes_or, bytes_and, bytes_or, bytes_xor},
+    [MP_UINT8] = ROW(uint8),
+    [MP_INT8] = ROW(int8),
+    [MP_INT16] = ROW(int16),
+    [MP_INT32] = ROW(int32),
+    [MP_INT64] = ROW(int64),
+    [MP_FLOAT32] = ROW(float32),
+    [MP_FLOAT64] = ROW(float64),
+};
+
+static void divide(void *values, size_t count, mp_dtype dtype, uint8_t divisor) {
+    if (dtype == MP_UINT8) DIVIDE(uint8_t);
+    if (dtype == MP_INT8) DIVIDE(int8_t);
+    if (dtype == MP_INT16) DIVIDE(int16_t);
+    if (dtype == MP_INT32) DIVIDE(int32_t);
+    if (dtype == MP_INT64) DIVIDE(int64_t);
+    if (dtype == MP_FLOAT32) DIVIDE(float);
+    if (dtype == MP_FLOAT64) DIVIDE(double);
+}
+
+typedef struct {
+    char *out;
+    const void *const *sources;
+    int source_count;
+    mp_dtype dtype;
+    mp_reduction reduction;
+} job;
+
+static const void *source_at(const job *work, int source, size_t offset) {
+    return (const char *)work->sources[source] + offset;
+}
+
+/* Only the last source's pass writes `out`, which may be a source that is still to be read. */
+static void reduce_tile(const job *work, size_t offset, size_t count) {
+    _Alignas(64) char running[TILE * sizeof(double)];
+    size_t units = work->reduction >= MP_BAND ? count * mp_dtype_size(work->dtype) : count;
+    const void *left = source_at(work, 0, offset);
+    for (int source = 1; source < work->source_count; source++) {
+        void *target = source == work->source_count - 1 ? work->out + offset : running;
+        COMBINERS[work->dtype][work->reduction](target, left, source_at(work, source, offset),
+                                                units);
+        left = target;
     }
-    if (dtype == MP_UINT8) uint8(work, reduction);
-    if (dtype == MP_INT8) int8(work, reduction);
-    if (dtype == MP_INT16) int16(work, reduction);
-    if (dtype == MP_INT32) int32(work, reduction);
-    if (dtype == MP_INT64) int64(work, reduction);
-    if (dtype == MP_FLOAT16) float16(work, reduction);
-    if (dtype == MP_BFLOAT16) bfloat16(work, reduction);
-    if (dtype == MP_FLOAT32) float32(work, reduction);
-    if (dtype == MP_FLOAT64) float64(work, reduction);
+    if (work->reduction == MP_AVG)
+        divide(work->out + offset, count, work->dtype, (uint8_t)work->source_count);
 }
 
-#ifdef __x86_64__
-__attribute__((target("avx2"))) static void dispatch_avx2(job work, mp_dtype dtype,
-                                                          mp_reduction reduction) {
-    dispatch(work, dtype, reduction);
+static void widen(float *wide, const uint16_t *halves, size_t count, mp_dtype dtype) {
+    for (size_t i = 0; i < count; i++)
+        wide[i] = dtype == MP_BFLOAT16 ? mp_from_bfloat16(halves[i]) : mp_from_float16(halves[i]);
 }
-#endif
+
+static void narrow(uint16_t *halves, const float *wide, size_t count, mp_dtype dtype) {
+    for (size_t i = 0; i < count; i++)
+        halves[i] = dtype == MP_BFLOAT16 ? mp_to_bfloat16(wide[i]) : mp_to_float16(wide[i]);
+}
+
+static void reduce_half_tile(const job *work, size_t offset, size_t count) {
+    float running[TILE], next[TILE];
+    widen(running, source_at(work, 0, offset), count, work->dtype);
+    for (int source = 1; source < work->source_count; source++) {
+        widen(next, source_at(work, source, offset), count, work->dtype);
+        COMBINERS[MP_FLOAT32][work->reduction](running, running, next, count);
+    }
+    if (work->reduction == MP_AVG) divide(running, count, MP_FLOAT32, (uint8_t)work->source_count);
+    narrow((uint16_t *)(work->out + offset), running, count, work->dtype);
+}
 
 void mp_reduce(void *out, const void *const *sources, int source_count, size_t count,
                mp_dtype dtype, mp_reduction reduction) {
-    job work = {out, sources, source_count, count};
-#ifdef __x86_64__
-    if (__builtin_cpu_supports("avx2")) {
-        dispatch_avx2(work, dtype, reduction);
-        return;
+    const job work = {out, sources, source_count, dtype, reduction};
+    for (size_t start = 0; start < count; start += TILE) {
+        size_t length = count - start < TILE ? count - start : TILE;
+        if (dtype == MP_FLOAT16 || dtype == MP_BFLOAT16)
+            reduce_half_tile(&work, start * mp_dtype_size(dtype), length);
+        else
+            reduce_tile(&work, start * mp_dtype_size(dtype), length);
     }
-#endif
-    dispatch(work, dtype, reduction);
 }

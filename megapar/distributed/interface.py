@@ -31,6 +31,7 @@ class Group(dist.ProcessGroup):
     def __init__(self, store: dist.Store, rank: int, size: int) -> None:
         super().__init__(rank, size)  # type: ignore[call-arg, arg-type]
         self._store = store
+        self._rank, self._size = rank, size  # rank() and size() take a microsecond each.
         self._name = self._description = ""
 
     def _issue(
@@ -55,7 +56,7 @@ class Group(dist.ProcessGroup):
 
     def broadcast(self, tensors: list[Tensor], opts: Any) -> dist.Work:
         root, both = opts.rootRank, tuple(tensors)
-        inputs = both if root == self.rank() else ()
+        inputs = both if root == self._rank else ()
         return self._issue(comm.BROADCAST, inputs, both, opts, peer=root)
 
     def allreduce(self, tensors: list[Tensor], opts: Any = None) -> dist.Work:
@@ -64,7 +65,7 @@ class Group(dist.ProcessGroup):
 
     def reduce(self, tensors: list[Tensor], opts: Any) -> dist.Work:
         root, both = opts.rootRank, tuple(tensors)
-        outputs = both if root == self.rank() else ()
+        outputs = both if root == self._rank else ()
         return self._issue(comm.REDUCE, both, outputs, opts, _reduction(opts), root)
 
     def reduce_scatter(
@@ -160,14 +161,14 @@ class Group(dist.ProcessGroup):
     def _parts(self, lists: Sequence[Sequence[Tensor]]) -> Tensors:
         """Return the tensors of a list form. One tensor alone would pass for the flat form."""
         parts = tuple(chain.from_iterable(lists))
-        if lists and len(parts) != self.size():
+        if lists and len(parts) != self._size:
             raise ConfigError(
-                f"The list needs one tensor for each of {self.size()} ranks, but has {len(parts)}."
+                f"The list needs one tensor for each of {self._size} ranks, but has {len(parts)}."
             )
         return parts
 
     def _split(self, tensor: Tensor, sizes: list[int], argument: str) -> Tensors:
-        ranks = self.size()
+        ranks = self._size
         rows = len(tensor) if tensor.dim() else 1
         parts = list(sizes) or [rows // ranks] * ranks
         if len(parts) != ranks or sum(parts) != rows or min(parts) < 0:

@@ -80,6 +80,7 @@ class Work(dist.Work):
         self._requests = requests
         self._outputs = outputs
         self._copies = copies
+        self._copying = threading.Lock()  # A future's thread may be waiting too.
         self._timeout_s = timeout_s
         self._futures = futures
 
@@ -94,9 +95,12 @@ class Work(dist.Work):
     def wait(self, timeout: timedelta | None = _GROUP_TIMEOUT) -> bool:
         for request in self._requests:
             request.wait(timeout.total_seconds() if timeout else self._timeout_s)
-        for target, source in self._copies:
-            target.data.copy_(source)
-        self._requests = self._copies = ()
+        if self._copies:
+            with self._copying:
+                for target, source in self._copies:
+                    target.data.copy_(source)
+                self._copies = ()
+        self._requests = ()
         return True
 
     def is_completed(self) -> bool:

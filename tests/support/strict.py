@@ -4,7 +4,7 @@
 - A send finishes only once its receive is posted, and their sizes and dtypes must match.
 - The outputs of an asynchronous operation hold junk until `wait()`, and nothing may write to its
   inputs or outputs before then.
-- The operations of one `batch_isend_irecv` run together, as between ncclGroupStart and ncclGroupEnd.
+- The operations of one `batch_isend_irecv` run together, as in an ncclGroup.
 - Tensors are contiguous, and there are no bitwise reductions.
 
 A program that would deadlock under NCCL gets a CommError at the group's time-out.
@@ -121,6 +121,9 @@ class StrictGroup(Group):
     def getBackendName(self):
         return "strict"
 
+    def set_timeout(self, timeout):
+        self._timeout_s = timeout.total_seconds()
+
     def shutdown(self):
         self._futures.close()
 
@@ -154,7 +157,7 @@ class StrictGroup(Group):
         return _Work(operations, self._last, self._futures)
 
     def _run_together(self, operations):
-        requests = [self._data.start(*operation.arguments) for operation in operations]
+        requests = []
         for operation in operations:
             if operation.kind == comm.RECV:
                 signal = (comm.SEND, self._token, ())
@@ -163,6 +166,7 @@ class StrictGroup(Group):
             else:
                 continue
             requests.append(self._posted.start(*signal, comm.SUM, operation.peer, 0))
+        requests += [self._data.start(*operation.arguments) for operation in operations]
         try:
             for request in filter(None, requests):
                 request.wait(self._timeout_s)
