@@ -6,10 +6,10 @@
 #include "kernels/cpu/parallel.h"
 
 enum {
-    BLOCK_ELEMENTS = 1 << 16,
+    BLOCK_ELEMENTS = 1U << 16U,
     /* Starting and joining a thread takes tens of microseconds. These take several times that. */
-    STEP_ELEMENTS_PER_THREAD = 1 << 18,
-    SUM_ELEMENTS_PER_THREAD = 1 << 20,
+    STEP_ELEMENTS_PER_THREAD = 1U << 18U,
+    SUM_ELEMENTS_PER_THREAD = 1U << 20U,
 };
 
 const char *mp_isa_name(mp_isa isa) {

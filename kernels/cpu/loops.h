@@ -29,7 +29,7 @@ void mp_scalar_squares(const float *values, int64_t done, int64_t count, double 
 void mp_scalar_step(const mp_stretch *stretch, const mp_update *update, int64_t done);
 
 #if MP_HAS_AVX2
-/* Each does as many whole vectors as there are, and returns how many elements that was. */
+/* Each leaves a few elements at the end, and returns how many it has done. */
 int64_t mp_avx2_squares(const float *values, int64_t count, double *lanes);
 int64_t mp_avx2_step(const mp_stretch *stretch, const mp_update *update);
 #endif
