@@ -1,0 +1,86 @@
+/* Every small topology: groups fill exactly the memory promised, and agree with each other. */
+#include <string.h>
+
+#include "check.h"
+#include "topology/topology.h"
+
+static void check_family(const mp_topology *topology, const char *name) {
+    mp_family family;
+    CHECK(mp_topology_family(topology, name, &family, NULL) == MP_OK);
+    size_t group_nbytes = (size_t)family.size * sizeof(int64_t);
+    int64_t *all = calloc((size_t)family.count, group_nbytes), *own = malloc(group_nbytes);
+    CHECK(all && own);
+    mp_family_groups(&family, all);
+
+    int64_t count, members = 0;
+    for (int64_t i = 0; i < family.count * family.size; i++) {
+        CHECK(i % family.size == 0 || all[i] > all[i - 1]);
+        CHECK(mp_family_group(&family, all[i], own, &count, NULL) == MP_OK);
+        CHECK(count == family.size && memcmp(own, &all[i - i % count], group_nbytes) == 0);
+    }
+    for (int64_t rank = 0; rank < family.world; rank++) {
+        CHECK(mp_family_group(&family, rank, own, &count, NULL) == MP_OK);
+        members += count > 0;
+    }
+    CHECK(members == family.count * family.size);
+    CHECK(mp_family_group(&family, family.world, own, &count, NULL) == MP_INVALID);
+    free(all);
+    free(own);
+}
+
+static void test_small_topologies(void) {
+    static const char *const NAMES[] = {"tp",  "pp",        "dp-cp",    "etp-ep-pp",
+                                        "edp", "embedding", "dp-intra", "dp-inter"};
+    int accepted = 0;
+    for (int i = 0; i < 2 * 4096; i++) {
+        mp_parallel_sizes sizes = {.world = 24,
+                                   .tp = 1 + i % 4,
+                                   .pp = 1 + i / 4 % 4,
+                                   .cp = 1 + i / 16 % 4,
+                                   .ep = 1 + i / 64 % 4,
+                                   .etp = 1 + i / 256 % 4,
+                                   .optimizer_instances = 1 + i / 1024 % 4,
+                                   .pp_before_dp = i >= 4096};
+        mp_topology topology;
+        mp_error err;
+        if (mp_topology_init(&sizes, &topology, &err)) {
+            CHECK(strstr(err.message, "Use "));
+            continue;
+        }
+        accepted++;
+        for (size_t j = 0; j < sizeof NAMES / sizeof *NAMES; j++)
+            check_family(&topology, NAMES[j]);
+    }
+    CHECK(accepted > 500);
+}
+
+static void test_the_longest_messages_are_whole(void) {
+    const int64_t most = INT32_MAX;
+    const mp_parallel_sizes refused[] = {
+        {most, most, most, most, most, most, most, true},
+        {2095133040, 2, 3, most, 1, 1, 1, false},
+        {2095133040, 1, 2, 1, most, 3, 1, false},
+        {2095133040, 1, 1, 1, 1, 1, most, false},
+    };
+    for (size_t i = 0; i < sizeof refused / sizeof *refused; i++) {
+        mp_topology topology;
+        mp_error err;
+        CHECK(mp_topology_init(&refused[i], &topology, &err) == MP_INVALID);
+        CHECK(err.message[strlen(err.message) - 1] == '.');
+    }
+}
+
+static void test_stage_bounds(void) {
+    int64_t bounds[4];
+    CHECK(mp_stage_bounds(8, 3, bounds, NULL) == MP_OK);
+    CHECK(bounds[0] == 0 && bounds[1] == 3 && bounds[2] == 6 && bounds[3] == 8);
+    CHECK(mp_stage_bounds(INT64_MAX, 3, bounds, NULL) == MP_OK && bounds[3] == INT64_MAX);
+    CHECK(mp_stage_bounds(2, 3, bounds, NULL) == MP_INVALID);
+}
+
+int main(void) {
+    test_small_topologies();
+    test_the_longest_messages_are_whole();
+    test_stage_bounds();
+    return 0;
+}
