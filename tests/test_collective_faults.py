@@ -28,7 +28,7 @@ def error_of(function, *args, **kwargs):
 
 
 def _disagree(case):
-    """Ranks 1 to 3 form the group, so that messages must use global ranks. Rank 3 is the odd one."""
+    """Ranks 1 to 3 form the group, so messages must use global ranks. Rank 3 is the odd one."""
     group, odd = dist.new_group([1, 2, 3]), dist.get_rank() == 3
     if dist.get_rank() == 0:
         return None

@@ -9,10 +9,12 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed import ReduceOp
+from torch.distributed import _functional_collectives as functional
+from torch.distributed.device_mesh import init_device_mesh
 
 from megapar import ConfigError
 from megapar._core import comm
-from megapar.distributed.backend import SharedMemoryGroup
+from megapar.distributed.backend import MegaparGroup
 from tests.support.ranks import launch
 
 FLOATS = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
@@ -66,15 +68,17 @@ def call(asynchronous, function, *args, **kwargs):
 
 
 def _reductions():
+    shared = dist.group.WORLD.shares_memory
     for dtype, op in itertools.product([*FLOATS, *INTEGERS, torch.bool], COMBINE):
         bitwise = op in (ReduceOp.BAND, ReduceOp.BOR, ReduceOp.BXOR)
         if (bitwise and dtype in FLOATS) or (op == ReduceOp.AVG and dtype == torch.bool):
-            with pytest.raises(ConfigError, match=f"cannot take the {op.name} of"):
-                dist.all_reduce(torch.ones(1, dtype=dtype), op)
+            if shared:
+                with pytest.raises(ConfigError, match=f"cannot take the {op.name} of"):
+                    dist.all_reduce(torch.ones(1, dtype=dtype), op)
             continue
         for count in (45, 17_001):
             inputs = everyones(count, dtype=dtype)
-            if dtype in FLOATS:
+            if dtype in FLOATS and shared:
                 inputs[0][3] = inputs[-1][40] = float("nan")
             mine = inputs[dist.get_rank()].clone()
             dist.all_reduce(mine, op)
@@ -109,8 +113,7 @@ def _flat_forms(counts, dtype=torch.float32):
             same(out.view(-1), firsts)
 
             mine = inputs[rank].clone()
-            ours = isinstance(dist.group.WORLD, SharedMemoryGroup)  # gloo cannot do it in place.
-            out = mine if in_place and ours else torch.empty_like(mine)
+            out = mine if in_place else torch.empty_like(mine)
             call(asynchronous, dist.all_to_all_single, out, mine)
             same(out, torch.stack([each[rank] for each in inputs]))
 
@@ -221,7 +224,7 @@ def test_objects(backend):
     launch(3, _objects, backend=backend)
 
 
-def _messages():
+def _messages_in_order():
     rank, size = dist.get_rank(), dist.get_world_size()
     right, left = (rank + 1) % size, (rank - 1) % size
     counts = [4, 0, 100_001, 3_000_001, 1, 5]  # One is longer than a channel.
@@ -233,6 +236,11 @@ def _messages():
         same(out, sample(left + i, count))
     assert all(send.wait() for send in sends)
 
+
+def _messages():
+    _messages_in_order()
+    rank, size = dist.get_rank(), dist.get_world_size()
+    right, left = (rank + 1) % size, (rank - 1) % size
     out = torch.empty(2, 1000)
     batch = [dist.P2POp(dist.irecv, out[i], peer) for i, peer in enumerate([left, rank])]
     batch += [dist.P2POp(dist.isend, sample(rank, 1000), peer) for peer in (right, rank)]
@@ -289,7 +297,7 @@ def _subgroups(local):
         for ranks in layout:
             group = dist.new_group(ranks, backend=backend, use_local_synchronization=local)
             if rank in ranks:
-                assert isinstance(group, SharedMemoryGroup) == (backend == "megapar")
+                assert isinstance(group, MegaparGroup) == (backend == "megapar")
                 assert _sum_of_ranks(group) == sum(ranks)
                 last = torch.tensor(rank)
                 dist.broadcast(last, ranks[-1], group)
@@ -309,7 +317,7 @@ def _again_and_again(path):
         dist.init_process_group("megapar", store=store, rank=rank, world_size=2)
         for _ in range(2):
             group = dist.new_group([0, 1], use_local_synchronization=True)
-            assert isinstance(group, SharedMemoryGroup)
+            assert group.shares_memory
             assert _sum_of_ranks(group) == _sum_of_ranks() == 1
             dist.destroy_process_group(group)
         dist.destroy_process_group()
@@ -328,24 +336,34 @@ def _on_two_hosts():
         )
     dist.init_process_group("megapar")
     near = dist.new_group([0, 1])
-    assert not isinstance(dist.group.WORLD, SharedMemoryGroup)
-    assert isinstance(near, SharedMemoryGroup) == (dist.get_rank() < 2)
+    assert not dist.group.WORLD.shares_memory
+    assert dist.get_rank() == 2 or near.shares_memory
 
-    _flat_forms([1, 1001], torch.int32)  # gloo adds in another order.
+    _flat_forms([0, 1, 1001], torch.int32)  # gloo adds in another order.
+    _uneven()
     _objects()
-    mean = torch.tensor(float(dist.get_rank()))
-    dist.all_reduce(mean, ReduceOp.AVG)
-    assert mean == 1
 
 
 def test_a_group_that_cannot_share_memory_uses_gloo():
     launch(3, _on_two_hosts, timeout_s=20)
 
 
-def _callers_in_cpp():
-    from torch.distributed import _functional_collectives as functional
-    from torch.distributed.device_mesh import init_device_mesh
+def _through_gloo():
+    comm.MAX_RANKS = 1
+    dist.init_process_group("megapar")
+    assert not dist.group.WORLD.shares_memory
+    _reductions()  # With two ranks there is only one order.
+    _list_forms(strided=True)
+    _messages_in_order()
+    _callers_in_cpp()
 
+
+def test_operations_mean_the_same_through_gloo():
+    launch(2, _through_gloo, timeout_s=20)
+
+
+def _callers_in_cpp():
+    warnings.simplefilter("ignore", FutureWarning)  # torch 2.13 renames some of these.
     rank, inputs = dist.get_rank(), everyones(4, 3)
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(3, 1, bias=False))
     for _ in range(3):

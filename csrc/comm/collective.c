@@ -9,7 +9,7 @@
 #include "comm/request.h"
 
 /* Up to this size, one round in which every rank reduces everything beats sharing the work. */
-enum { SMALL_ALL_REDUCE_NBYTES = 16 << 10, CACHE_LINE = 64 };
+enum { SMALL_ALL_REDUCE_NBYTES = 16 * 1024, CACHE_LINE = 64 };
 
 typedef struct {
     mp_request *request;
@@ -30,7 +30,7 @@ static plan plan_of(mp_request *request, const mp_segment *segment, uint64_t rou
                    request->with[0].sent.nbytes > SMALL_ALL_REDUCE_NBYTES;
     bool common =
         !divided && kind != MP_REDUCE_SCATTER && kind != MP_SCATTER && kind != MP_ALL_TO_ALL;
-    size_t piece_nbytes = segment->slot_nbytes / (common ? 1 : (size_t)segment->size);
+    size_t piece_nbytes = common ? segment->slot_nbytes : segment->cell_nbytes;
     return (plan){request, segment, round, common, divided, piece_nbytes};
 }
 
@@ -71,11 +71,12 @@ static char *cell(const plan *p, int writer, int reader) {
 }
 
 static void copy_from(char *target, mp_buffer source) {
-    if (source.nbytes && target != source.data) memcpy(target, source.data, source.nbytes);
+    if (source.nbytes) memcpy(target, source.data, source.nbytes);
 }
 
 static void copy_into(mp_buffer target, const char *source) {
-    if (target.nbytes) memcpy(target.data, source, target.nbytes);
+    if (target.nbytes && source && source != target.data)
+        memcpy(target.data, source, target.nbytes);
 }
 
 /* Describes the collective for the others to check, with the rounds that this rank needs. */
@@ -92,6 +93,7 @@ static void announce(const plan *p) {
     slot->dtype = (uint8_t)request->dtype;
     slot->reduction = (uint8_t)request->reduction;
     slot->root = (uint8_t)request->peer;
+    /* NOLINTNEXTLINE(clang-analyzer-core.DivideZero): no cell is empty. */
     slot->rounds = (longest_nbytes - 1) / p->piece_nbytes + 1 + p->divided;
 }
 
@@ -134,7 +136,7 @@ static void read_slots(const plan *p) {
         if (p->divided && p->request->position > 0) take_back(p);
         return;
     }
-    copy_from(this_round(p, received_from(p, me)).data, this_round(p, sent_to(p, me)));
+    copy_into(this_round(p, received_from(p, me)), this_round(p, sent_to(p, me)).data);
     for (int rank = 0; rank < size; rank++)
         if (rank != me) copy_into(this_round(p, received_from(p, rank)), cell(p, rank, me));
 }

@@ -7,7 +7,7 @@
 /* Everything in a channel is padded to this, so an envelope never wraps around its end. */
 #define GRAIN ((size_t)64)
 /* A long message is published in stretches, so that both ends copy at once. */
-#define STRETCH_NBYTES ((size_t)128 << 10)
+#define STRETCH_NBYTES ((size_t)128 * 1024)
 
 typedef struct {
     uint64_t nbytes;

@@ -1,5 +1,6 @@
 #include "comm/reduce.h"
 
+#include <math.h>
 #include <stdint.h>
 
 #include "base/half.h"
@@ -44,8 +45,8 @@ typedef void combiner(void *out, const void *left, const void *right, size_t cou
 #define FLOAT_COMBINERS(name, T)                                                                   \
     COMBINER(name##_sum, T, a + b)                                                                 \
     COMBINER(name##_product, T, (a * b))                                                           \
-    COMBINER(name##_min, T, (b < a) | (b != b) ? b : a)                                            \
-    COMBINER(name##_max, T, (b > a) | (b != b) ? b : a)
+    COMBINER(name##_min, T, b < a || isnan(b) ? b : a)                                             \
+    COMBINER(name##_max, T, b > a || isnan(b) ? b : a)
 
 /* Sums and products are unsigned, because only unsigned overflow is defined. */
 #define INTEGER_COMBINERS(name, T, Unsigned)                                                       \

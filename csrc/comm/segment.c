@@ -10,8 +10,8 @@
 #include <sys/random.h>
 #include <sys/stat.h>
 
-#define KIB ((size_t)1 << 10)
-#define MIB ((size_t)1 << 20)
+#define KIB ((size_t)1024)
+#define MIB (1024 * KIB)
 
 /* A round moves this much between two ranks: it must fit in cache, yet outweigh the handshake. */
 #define CELL_NBYTES (128 * KIB)
@@ -35,14 +35,14 @@ static size_t round_up(size_t nbytes, size_t unit) {
 
 static void lay_out(mp_segment *segment) {
     size_t size = (size_t)segment->size;
-    size_t cell_nbytes = CELL_NBYTES;
-    while (2 * size * size * cell_nbytes > ALL_SLOTS_NBYTES)
-        cell_nbytes /= 2;
+    segment->cell_nbytes = CELL_NBYTES;
+    while (2 * size * size * segment->cell_nbytes > ALL_SLOTS_NBYTES)
+        segment->cell_nbytes /= 2;
     segment->channel_nbytes = CHANNEL_NBYTES;
     while (size * size * segment->channel_nbytes > ALL_CHANNELS_NBYTES)
         segment->channel_nbytes /= 2;
 
-    segment->slot_nbytes = size * cell_nbytes;
+    segment->slot_nbytes = size * segment->cell_nbytes;
     segment->slot_header_nbytes = round_up(sizeof(mp_slot) + size * 2 * sizeof(uint64_t), MP_LINE);
     segment->slots_offset = sizeof(header) + size * sizeof(mp_member);
     segment->channels_offset =

@@ -47,7 +47,8 @@ typedef struct {
     int fd;
     char *base;
     size_t nbytes;
-    size_t slots_offset, slot_header_nbytes, slot_nbytes;
+    size_t slots_offset, slot_header_nbytes;
+    size_t slot_nbytes, cell_nbytes;        /* A slot has room for one cell for each rank. */
     size_t channels_offset, channel_nbytes; /* The latter is a power of two. */
 } mp_segment;
 

@@ -7,24 +7,32 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megapar._core import comm
+from megapar.distributed.gloo import GlooCommunicator
 from megapar.distributed.interface import Group, Tensors
 from megapar.distributed.rendezvous import connect, fresh_store
 from megapar.distributed.work import DONE, Futures, Work
 from megapar.errors import ConfigError
 
-__all__ = ["NAME", "SharedMemoryGroup", "register"]
+__all__ = ["NAME", "MegaparGroup", "register"]
 
 NAME = "megapar"
 
 
-class SharedMemoryGroup(Group):
-    """A process group of CPU tensors whose ranks are all on this host."""
+class MegaparGroup(Group):
+    """A process group for CPU tensors. Unless it `shares_memory`, it goes through gloo."""
 
-    def __init__(self, options: Any, communicator: comm.Communicator) -> None:
-        super().__init__(options.store, options.group_rank, options.group_size)
-        self._communicator = communicator
+    def __init__(self, options: Any, pg_options: object) -> None:
+        if pg_options is not None:
+            raise ConfigError(f"pg_options={pg_options!r}: the {NAME} backend takes none. Omit it.")
+        rank, size = options.group_rank, options.group_size
+        super().__init__(options.store, rank, size)
+        names = tuple(options.global_ranks_in_group or range(size))
+        store = fresh_store(options.store, size)
+        shared = connect(store, rank, names, options.timeout)
+        self.shares_memory = shared is not None
+        self._communicator = shared or GlooCommunicator(store, rank, size, options.timeout)
         self._timeout_s: float = options.timeout.total_seconds()
-        self._futures = Futures(abandon=communicator.close)
+        self._futures = Futures(abandon=self._communicator.close)
 
     def getBackendName(self) -> str:
         return NAME
@@ -87,18 +95,6 @@ def _stage(
     return sources, targets, [pair for pair in pairs if not pair[0].is_contiguous()]
 
 
-def _create(options: Any, pg_options: object) -> Any:
-    if pg_options is not None:
-        raise ConfigError(f"pg_options={pg_options!r}: the {NAME} backend takes none. Omit it.")
-    rank, size = options.group_rank, options.group_size
-    names = tuple(options.global_ranks_in_group or range(size))
-    store = fresh_store(options.store, size)
-    communicator = connect(store, rank, names, options.timeout)
-    if communicator is None:
-        return dist.ProcessGroupGloo(store, rank, size, options.timeout)
-    return SharedMemoryGroup(options, communicator)
-
-
 def register() -> None:
     """Make the backend known to torch.distributed."""
-    dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu"])
+    dist.Backend.register_backend(NAME, MegaparGroup, extended_api=True, devices=["cpu"])

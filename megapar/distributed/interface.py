@@ -15,21 +15,23 @@ from torch import Tensor
 from megapar._core import comm
 from megapar.errors import ConfigError
 
-__all__ = ["Group", "Tensors"]
+__all__ = ["REDUCTIONS", "Group", "Tensors"]
 
 Tensors = tuple[Tensor, ...]
 
-_REDUCTIONS = {
+REDUCTIONS = {
     getattr(dist.ReduceOp, name): getattr(comm, name)
     for name in ("SUM", "AVG", "PRODUCT", "MIN", "MAX", "BAND", "BOR", "BXOR")
 }
+# Hashing one of torch's enumerations takes longer than reading its number.
+_BY_NUMBER = {op.value: reduction for op, reduction in REDUCTIONS.items()}
 
 
 class Group(dist.ProcessGroup):
     """A process group that needs only `_issue` and `_combine` to be complete."""
 
     def __init__(self, store: dist.Store, rank: int, size: int) -> None:
-        super().__init__(rank, size)  # type: ignore[call-arg, arg-type]
+        super().__init__(rank, size)  # type: ignore[call-arg]
         self._store = store
         self._rank, self._size = rank, size  # rank() and size() take a microsecond each.
         self._name = self._description = ""
@@ -183,7 +185,7 @@ def _reduction(opts: Any) -> int:
     if opts is None:
         return comm.SUM
     try:
-        return _REDUCTIONS[opts.reduceOp.op]
+        return _BY_NUMBER[opts.reduceOp.op.value]
     except KeyError:
-        known = ", ".join(op.name for op in _REDUCTIONS)
+        known = ", ".join(op.name for op in REDUCTIONS)
         raise ConfigError(f"op={opts.reduceOp.op.name} is not supported. Use {known}.") from None

@@ -5,17 +5,20 @@ import queue
 import threading
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megapar._core import comm
-
 __all__ = ["DONE", "Futures", "Work"]
 
 _GROUP_TIMEOUT = timedelta(0)  # As torch spells it.
+
+
+class _Request(Protocol):
+    def wait(self, timeout_s: float, /) -> None: ...
+    def poll(self) -> bool: ...
 
 
 class Futures:
@@ -70,7 +73,7 @@ class Work(dist.Work):
 
     def __init__(
         self,
-        requests: Sequence[comm.Request],
+        requests: Sequence[_Request],
         outputs: Sequence[Tensor],
         copies: Sequence[tuple[Tensor, Tensor]],
         timeout_s: float,

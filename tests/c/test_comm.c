@@ -108,7 +108,7 @@ static void *mixed_rounds(void *argument) {
     uint32_t state = 1; /* The same sizes on every rank. */
     for (int round = 0; round < ROUNDS; round++) {
         state = state * 1664525U + 1013904223U;
-        mixed_round(me, (state >> 8) % (1U << round % 20), (round + me.rank) % 3 != 0);
+        mixed_round(me, (state >> 8U) % (1U << (unsigned)round % 20U), (round + me.rank) % 3 != 0);
     }
     return NULL;
 }
