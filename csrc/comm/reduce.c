@@ -34,13 +34,39 @@ bool mp_can_reduce(mp_dtype dtype, mp_reduction reduction) {
 typedef void combiner(void *out, const void *left, const void *right, size_t count);
 
 /* NOLINTBEGIN(bugprone-macro-parentheses): the arguments include types. */
-#define COMBINER(name, T, expression)                                                              \
-    static void name(void *out, const void *left, const void *right, size_t count) {               \
-        for (size_t i = 0; i < count; i++) {                                                       \
-            T a = ((const T *)left)[i], b = ((const T *)right)[i];                                 \
-            ((T *)out)[i] = (T)(expression);                                                       \
+/* Defines the function `name`, which uses AVX2 where the processor has it. */
+#ifdef __x86_64__
+#define VECTORIZED(name, parameters, arguments, ...)                                               \
+    __attribute__((target("avx2"))) static void name##_avx2 parameters {                           \
+        __VA_ARGS__                                                                                \
+    }                                                                                              \
+    static void name parameters {                                                                  \
+        if (__builtin_cpu_supports("avx2")) {                                                      \
+            name##_avx2 arguments;                                                                 \
+            return;                                                                                \
         }                                                                                          \
+        __VA_ARGS__                                                                                \
     }
+#else
+#define VECTORIZED(name, parameters, arguments, ...)                                               \
+    static void name parameters {                                                                  \
+        __VA_ARGS__                                                                                \
+    }
+#endif
+
+/* clang-format off */
+#define COMBINER(name, T, expression)                                                              \
+    VECTORIZED(name, (void *out, const void *left, const void *right, size_t count),               \
+               (out, left, right, count),                                                          \
+               for (size_t i = 0; i < count; i++) {                                                \
+                   T a = ((const T *)left)[i], b = ((const T *)right)[i];                          \
+                   ((T *)out)[i] = (T)(expression);                                                \
+               })
+
+#define CONVERTER(name, To, From, convert)                                                         \
+    VECTORIZED(name, (To *out, const From *in, size_t count), (out, in, count),                    \
+               for (size_t i = 0; i < count; i++) out[i] = convert(in[i]);)
+/* clang-format on */
 
 #define FLOAT_COMBINERS(name, T)                                                                   \
     COMBINER(name##_sum, T, a + b)                                                                 \
@@ -70,6 +96,10 @@ INTEGER_COMBINERS(int64, int64_t, uint64_t)
 COMBINER(bytes_and, uint8_t, (a & b))
 COMBINER(bytes_or, uint8_t, a | b)
 COMBINER(bytes_xor, uint8_t, a ^ b)
+CONVERTER(widen_bfloat16, float, uint16_t, mp_from_bfloat16)
+CONVERTER(widen_float16, float, uint16_t, mp_from_float16)
+CONVERTER(narrow_bfloat16, uint16_t, float, mp_to_bfloat16)
+CONVERTER(narrow_float16, uint16_t, float, mp_to_float16)
 
 #define ROW(name)                                                                                  \
     {name##_sum, name##_sum, name##_product, name##_min, name##_max, bytes_and, bytes_or, bytes_xor}
@@ -123,25 +153,19 @@ static void reduce_tile(const job *work, size_t offset, size_t count) {
         divide(work->out + offset, count, work->dtype, (uint8_t)work->source_count);
 }
 
-static void widen(float *wide, const uint16_t *halves, size_t count, mp_dtype dtype) {
-    for (size_t i = 0; i < count; i++)
-        wide[i] = dtype == MP_BFLOAT16 ? mp_from_bfloat16(halves[i]) : mp_from_float16(halves[i]);
-}
-
-static void narrow(uint16_t *halves, const float *wide, size_t count, mp_dtype dtype) {
-    for (size_t i = 0; i < count; i++)
-        halves[i] = dtype == MP_BFLOAT16 ? mp_to_bfloat16(wide[i]) : mp_to_float16(wide[i]);
-}
-
 static void reduce_half_tile(const job *work, size_t offset, size_t count) {
+    bool is_bfloat = work->dtype == MP_BFLOAT16;
+    void (*widen)(float *, const uint16_t *, size_t) = is_bfloat ? widen_bfloat16 : widen_float16;
+    void (*narrow)(uint16_t *, const float *, size_t) =
+        is_bfloat ? narrow_bfloat16 : narrow_float16;
     float running[TILE], next[TILE];
-    widen(running, source_at(work, 0, offset), count, work->dtype);
+    widen(running, source_at(work, 0, offset), count);
     for (int source = 1; source < work->source_count; source++) {
-        widen(next, source_at(work, source, offset), count, work->dtype);
+        widen(next, source_at(work, source, offset), count);
         COMBINERS[MP_FLOAT32][work->reduction](running, running, next, count);
     }
     if (work->reduction == MP_AVG) divide(running, count, MP_FLOAT32, (uint8_t)work->source_count);
-    narrow((uint16_t *)(work->out + offset), running, count, work->dtype);
+    narrow((uint16_t *)(work->out + offset), running, count);
 }
 
 void mp_reduce(void *out, const void *const *sources, int source_count, size_t count,
