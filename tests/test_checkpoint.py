@@ -1,8 +1,10 @@
 """What is saved comes back: any tiling as any other, in one process and on several ranks."""
 
+import io
 import math
 import os
 import random
+import struct
 import subprocess
 import sys
 from argparse import Namespace
@@ -154,6 +156,15 @@ def test_load_converts_floats_and_fills_parameters(tmp_path):
         stale.backward()
 
 
+def test_lazily_conjugated_views_are_saved_and_filled_by_value(tmp_path):
+    z = torch.tensor([1 + 2j, 3 - 4j])
+    checkpoint.save({"z": whole("z", z.conj())}, tmp_path / "a")
+    assert checkpoint.read(tmp_path / "a")["z"].tolist() == [1 - 2j, 3 + 4j]
+    target = torch.zeros_like(z)
+    checkpoint.load({"z": whole("z", target.conj())}, tmp_path / "a")
+    assert torch.equal(target, z)
+
+
 def common_values():
     """One of each tag. The fixture holds these, so add to them elsewhere."""
     return {
@@ -202,6 +213,36 @@ def test_version_1_still_opens():
     common = checkpoint.load({"w": ShardedTensor("weight", data, (5, 6), (2, 1))}, FIXTURE)
     assert data.tolist() == arrays["weight"][2:4, 1:5].tolist()
     assert repr(common) == repr(common_values())
+
+
+def read_as_documented(folder):
+    """A reader that follows docs/checkpoint-format.md and shares no code with megapar's."""
+    index = io.BytesIO((folder / "megapar.index").read_bytes())
+
+    def numbers(count):
+        return struct.unpack(f"<{count}q", index.read(8 * count))
+
+    def string():
+        return b"".join(iter(lambda: index.read(1), b"\0")).decode()
+
+    assert (string(), *numbers(1)) == ("MEGAPAR", 1)
+    files = [((folder / string()).read_bytes(), numbers(4))[0] for _ in range(*numbers(1))]
+    for _ in range(*numbers(1)):
+        key, dtype, (_, ndim) = string(), string(), numbers(2)
+        array = np.zeros(numbers(ndim), "uint8" if dtype == "object" else dtype)
+        for _ in range(*numbers(1)):
+            file, offset, _ = numbers(3)
+            box = array[(*(slice(*numbers(2)) for _ in range(ndim)), ...)]
+            box.flat = np.frombuffer(files[file], array.dtype, box.size, offset)
+        yield key, array
+    assert len(index.read()) == 8
+
+
+def test_what_is_written_is_what_the_docs_specify(tmp_path):
+    save_tilings(tmp_path, [0])
+    found = dict(read_as_documented(tmp_path / "0.ckpt"))
+    assert found.pop("__common__")[8:].tobytes() == b'["dict","pieces",["list"],"rank",0]'
+    np.testing.assert_equal(found, random_arrays(0))
 
 
 def test_read_needs_no_torch_and_keeps_no_file_open():

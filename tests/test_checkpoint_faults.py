@@ -13,6 +13,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import megapar.distributed  # noqa: F401  (registers its backend)
+import tests.support.strict  # noqa: F401  (likewise)
 from megapar import CheckpointError, checkpoint
 from megapar._core import checkpoint as core
 from megapar.checkpoint import ShardedTensor
@@ -170,7 +172,8 @@ def test_a_future_version_asks_for_an_upgrade(path):
         checkpoint.read(path)
 
 
-def fail_on_one_rank(path):
+def fail_on_one_rank(path, backend):
+    dist.init_process_group(backend)
     rank = dist.get_rank()
     mine = {"w": rows(2 * rank, 2 * rank + 2, 2), "value": 2}
     with pytest.raises(CheckpointError, match=r"both rank-00000.* and rank-00001"):
@@ -198,8 +201,9 @@ def fail_on_one_rank(path):
         checkpoint.load(mine, path)
 
 
-def test_a_failure_on_one_rank_raises_on_all(path):
-    launch(2, fail_on_one_rank, path, backend="gloo")
+@pytest.mark.parametrize("backend", ["gloo", "megapar", "strict"])
+def test_a_failure_on_one_rank_raises_on_all(path, backend):
+    launch(2, fail_on_one_rank, path, backend)
 
 
 def test_save_replaces_checkpoints_links_files_and_empty_folders(path, can_exchange, monkeypatch):
