@@ -1,0 +1,92 @@
+"""Turns the flags about splitting into a layout that fits the machine, the model and the batch.
+
+The strategy has the same rules, but applies them once the ranks are up. Here a mistake costs no
+launch, and the message speaks of flags.
+"""
+
+from argparse import Namespace
+from dataclasses import dataclass
+
+import torch
+
+from megapar.cli.ranks import torchrun_shape
+from megapar.errors import ConfigError
+from megapar.llm import GPTConfig
+
+__all__ = ["Layout", "choose_layout"]
+
+
+@dataclass(frozen=True)
+class Layout:
+    accelerator: str
+    hosts: int
+    devices: int  # On each host.
+    tp: int
+    pp: int
+    replica_batch_size: int
+    micro_batch_size: int
+
+
+def choose_layout(args: Namespace, config: GPTConfig) -> Layout:
+    _check_model(config, args.tp, args.pp)
+    accelerator, hosts, devices = _machine(args)
+    replicas, left_over = divmod(hosts * devices, args.tp * args.pp)
+    if left_over:
+        raise ConfigError(
+            f"--tp {args.tp} times --pp {args.pp} must divide the {hosts * devices} devices. "
+            f"Use a multiple of {args.tp * args.pp} as --devices."
+        )
+    share, left_over = divmod(args.batch_size, replicas)
+    if left_over:
+        raise ConfigError(
+            f"--batch-size {args.batch_size} must be a multiple of the {replicas} data-parallel "
+            f"replicas (devices / tp / pp). Use {(share + 1) * replicas}."
+        )
+    micro = args.micro_batch_size or _default_micro_batch_size(share, args.pp)
+    if share % micro:
+        raise ConfigError(
+            f"--micro-batch-size {micro} must divide the {share} sequences that each replica "
+            f"gets of --batch-size {args.batch_size}. Use one of {_divisors(share)}."
+        )
+    return Layout(accelerator, hosts, devices, args.tp, args.pp, share, micro)
+
+
+def _check_model(config: GPTConfig, tp: int, pp: int) -> None:
+    heads, groups, ffn = config.num_attention_heads, config.num_query_groups, config.ffn_hidden_size
+    fits = [n for n in _divisors(groups) if ffn % n == 0]
+    if tp not in fits:
+        raise ConfigError(
+            f"--tp {tp} must divide the model's num_attention_heads={heads}, "
+            f"num_query_groups={groups} and ffn_hidden_size={ffn}. Use one of {fits}."
+        )
+    if pp > config.num_layers:
+        raise ConfigError(
+            f"--pp {pp} is more stages than the model's num_layers={config.num_layers}. "
+            f"Use at most {config.num_layers}."
+        )
+
+
+def _machine(args: Namespace) -> tuple[str, int, int]:
+    """Return the accelerator, the number of hosts, and the number of devices on each."""
+    gpus = 0 if args.accelerator == "cpu" else torch.cuda.device_count()
+    hosts, devices = torchrun_shape() or (1, args.devices or gpus or args.tp * args.pp)
+    if args.devices not in (None, devices):
+        raise ConfigError(
+            f"--devices {args.devices} differs from the {devices} ranks that torchrun started on "
+            "this host. Leave it out."
+        )
+    if (gpus or args.accelerator == "gpu") and devices > gpus:
+        raise ConfigError(
+            f"This host has {gpus} GPUs, and the run needs {devices}. "
+            "Lower --devices, or add --accelerator cpu."
+        )
+    return "cuda" if gpus else "cpu", hosts, devices
+
+
+def _default_micro_batch_size(share: int, pp: int) -> int:
+    """The largest with which stages wait at most a fifth of the time: (pp-1) / (count + pp-1)."""
+    return max((n for n in _divisors(share) if share // n >= 4 * (pp - 1)), default=1)
+
+
+def _divisors(number: int) -> list[int]:
+    return [n for n in range(1, number + 1) if number % n == 0]

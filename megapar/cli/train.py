@@ -1,0 +1,221 @@
+"""`megapar train`: a byte-level GPT under the stock Trainer.
+
+Every rank runs all of this. Lightning's launcher starts the other ranks from `trainer.fit`, so
+whatever is checked before then fails in one process.
+"""
+
+import dataclasses
+import logging
+import signal
+import warnings
+import zlib
+from argparse import Namespace
+from functools import partial
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, Trainer, seed_everything
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.utilities.types import OptimizerLRScheduler
+
+from megapar.cli.config_file import read_config
+from megapar.cli.layout import Layout, choose_layout
+from megapar.cli.progress import Progress
+from megapar.cli.ranks import is_first
+from megapar.cli.run_folder import RunFolder
+from megapar.cli.sample import generate, printable
+from megapar.errors import ConfigError
+from megapar.lightning import MegatronStrategy
+from megapar.llm import GPTConfig, GPTModel, TextDataModule
+from megapar.llm.model import adamw
+
+__all__ = ["run"]
+
+_TINY_LLAMA = GPTConfig(
+    num_layers=4,
+    hidden_size=96,
+    num_attention_heads=4,
+    ffn_hidden_size=256,
+    seq_length=64,
+    hidden_dropout=0.0,
+    attention_dropout=0.0,
+    normalization="RMSNorm",
+    activation_func="silu",
+    gated_linear_unit=True,
+    add_bias_linear=False,
+    position_embedding_type="rope",
+    share_embeddings_and_output_weights=False,
+)
+_WARMUP_STEPS = 20
+_VALIDATION_BATCHES = 10
+
+# Lightning's advice on choices that this command makes, not its user.
+_IRRELEVANT_WARNINGS = (
+    r".*does not have many workers",
+    r".*isinstance\(treespec, LeafSpec\)",
+    r"Checkpoint directory .* exists and is not empty",
+    r"Be aware that when using `ckpt_path`, callbacks",
+    r"The dirpath has changed",
+    r"GPU available but not used",
+)
+
+
+def run(args: Namespace) -> None:
+    _quieten_lightning()
+    config = read_config(args.config) if args.config else _TINY_LLAMA
+    config = dataclasses.replace(config, seq_length=args.seq_length or config.seq_length)
+    layout = choose_layout(args, config)
+    source = args.data or "\n".join(topics.values()).encode()
+    text = partial(TextDataModule, source, seq_length=config.seq_length)
+    text(batch_size=args.batch_size)  # Refuses a text too short for all the replicas together.
+    data = text(batch_size=layout.replica_batch_size)
+    model = GPTModel(config, partial(_optimizer, lr=args.lr), data.tokenizer)
+
+    folder = RunFolder(args.out)
+    saved_steps = _open_run(folder, _settings(args, model, source), args.steps)
+    seed_everything(args.seed, verbose=False)
+    strategy = MegatronStrategy(
+        tensor_model_parallel_size=layout.tp,
+        pipeline_model_parallel_size=layout.pp,
+        micro_batch_size=layout.micro_batch_size,
+        lazy_init=True,
+    )
+    callbacks = [Progress(args.batch_size * config.seq_length), *_saving(folder, args.save_every)]
+    trainer = _trainer(args, layout, strategy, callbacks, logs=saved_steps < args.steps)
+    try:
+        trainer.fit(model, data, ckpt_path=folder.checkpoint(saved_steps) if saved_steps else None)
+        weights = strategy.full_state_dict()
+    except BaseException:
+        if strategy.launcher is not None:  # Lightning would leave the ranks that it started.
+            strategy.launcher.kill(signal.SIGKILL)
+        raise
+    if trainer.is_global_zero:
+        print(f"The checkpoint is {folder.checkpoint(trainer.global_step)}", flush=True)
+        _print_sample(model, weights, strategy.root_device, args)
+
+
+def _quieten_lightning() -> None:
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    for message in _IRRELEVANT_WARNINGS:
+        warnings.filterwarnings("ignore", message)
+
+
+def _optimizer(model: GPTModel, lr: float) -> OptimizerLRScheduler:
+    # No decay: the rate must not depend on --steps, which a later command may raise.
+    optimizer = adamw(model, lr)
+    warmup = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: min(1, (n + 1) / _WARMUP_STEPS))
+    return {"optimizer": optimizer, "lr_scheduler": {"scheduler": warmup, "interval": "step"}}
+
+
+def _settings(args: Namespace, model: GPTModel, source: Path | bytes) -> dict[str, Any]:
+    """What a run must keep from start to end. The layout is not part of it."""
+    return {
+        **dataclasses.asdict(model.config),
+        "vocab_size": model.vocab_size,
+        "--data": _fingerprint(source),
+        "--batch-size": args.batch_size,
+        "--lr": args.lr,
+        "--seed": args.seed,
+    }
+
+
+def _fingerprint(source: Path | bytes) -> str:
+    """Tell texts apart without reading a large one through, or minding where it lies."""
+    if isinstance(source, bytes):
+        nbytes, head = len(source), source[: 1 << 20]
+    else:
+        with open(source, "rb") as file:
+            nbytes, head = source.stat().st_size, file.read(1 << 20)
+    return f"{nbytes} bytes (checksum {zlib.crc32(head):08x})"
+
+
+def _open_run(folder: RunFolder, settings: dict[str, Any], steps: int) -> int:
+    """Return the number of steps that are already done."""
+    folder.create()
+    saved_steps = folder.saved_steps()
+    if saved_steps:
+        folder.require_same(settings)
+    if not is_first():
+        return saved_steps
+    if saved_steps >= steps:
+        note = f"Nothing left to do: {folder.root} is at step {saved_steps}. Raise --steps to go on"
+    elif saved_steps:
+        note = f"Resuming {folder.root} from step {saved_steps}"
+    else:
+        note = f"Starting a new run in {folder.root}"
+        folder.record(settings)
+    print(note, flush=True)
+    return saved_steps
+
+
+def _trainer(
+    args: Namespace,
+    layout: Layout,
+    strategy: MegatronStrategy,
+    callbacks: list[Callback],
+    logs: bool,
+) -> Trainer:
+    return Trainer(
+        strategy=strategy,
+        accelerator=layout.accelerator,
+        num_nodes=layout.hosts,
+        devices=layout.devices,
+        max_steps=args.steps,
+        max_epochs=-1,
+        gradient_clip_val=1.0,
+        val_check_interval=args.save_every,
+        check_val_every_n_epoch=None,
+        limit_val_batches=_VALIDATION_BATCHES,
+        num_sanity_val_steps=0,
+        # Each start takes a new version folder: CSVLogger would erase the file of an old one.
+        logger=CSVLogger(args.out, name="logs") if logs else False,
+        log_every_n_steps=1,
+        callbacks=callbacks,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    )
+
+
+def _saving(folder: RunFolder, every: int) -> list[Callback]:
+    periodic = ModelCheckpoint(
+        folder.checkpoints, "{step}", every_n_train_steps=every, enable_version_counter=False
+    )
+    return [_StopOnDivergence(), _SaveLastStep(folder, every), periodic]
+
+
+class _StopOnDivergence(Callback):
+    """Runs before ModelCheckpoint, so that a good checkpoint is not replaced by a ruined one."""
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        loss = trainer.callback_metrics["reduced_train_loss"]
+        if not loss.isfinite():
+            raise ConfigError(
+                f"The loss is {loss.item()} at step {trainer.global_step}. Try a lower --lr."
+            )
+
+
+class _SaveLastStep(Callback):
+    """Saves from inside the loop. Once it has ended, Lightning counts the epoch as finished."""
+
+    def __init__(self, folder: RunFolder, saved_every: int) -> None:
+        self._folder = folder
+        self._saved_every = saved_every
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        if trainer.global_step == trainer.max_steps and trainer.global_step % self._saved_every:
+            trainer.save_checkpoint(self._folder.checkpoint(trainer.global_step))
+
+
+def _print_sample(
+    model: GPTModel, weights: dict[str, torch.Tensor], device: torch.device, args: Namespace
+) -> None:
+    whole = GPTModel(model.config, tokenizer=model.tokenizer)
+    with torch.device("meta"):
+        whole.configure_model()
+    whole.load_state_dict(weights, assign=True)
+    sample = generate(whole.module.to(device), args.prompt, args.seed)
+    print(f"\nA sample:\n\n{printable(sample)}", flush=True)
