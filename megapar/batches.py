@@ -1,0 +1,98 @@
+"""Batches as trees of tensors: counting their samples, cutting them up, and comparing them."""
+
+import copy
+import dataclasses
+import zlib
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megapar.errors import ConfigError
+
+_FINGERPRINT_ELEMENTS = 4096
+
+
+def _is_column(value: Any) -> bool:
+    """Whether `value` has an entry for each sample: an array, or collated strings or numbers."""
+    if isinstance(value, Tensor | np.ndarray):
+        return value.ndim > 0
+    is_list = isinstance(value, list | tuple) and not hasattr(value, "_fields") and len(value) > 0
+    return is_list and all(isinstance(item, str | bytes | int | float) for item in value)
+
+
+def _map_columns(function: Callable[[Any], Any], batch: Any) -> Any:
+    if _is_column(batch):
+        return function(batch)
+    if isinstance(batch, Mapping):
+        mapped = copy.copy(batch) if isinstance(batch, MutableMapping) else {}
+        for key, value in batch.items():
+            mapped[key] = _map_columns(function, value)
+        return mapped
+    if isinstance(batch, list | tuple):
+        items = [_map_columns(function, item) for item in batch]
+        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
+    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
+        record = copy.copy(batch)
+        for field in dataclasses.fields(batch):
+            value = _map_columns(function, getattr(batch, field.name))
+            object.__setattr__(record, field.name, value)
+        return record
+    return batch
+
+
+def _columns(batch: Any) -> list[Any]:
+    found: list[Any] = []
+
+    def note(column: Any) -> Any:
+        found.append(column)
+        return column
+
+    _map_columns(note, batch)
+    return found
+
+
+def count_samples(batch: Any) -> int:
+    """Return the length of the first array in `batch` that is not broadcast over it."""
+    columns = _columns(batch)
+    arrays = [column for column in columns if not isinstance(column, list | tuple)]
+    return next((len(column) for column in arrays or columns if len(column) != 1), 1)
+
+
+def split(batch: Any, size: int) -> list[Any]:
+    """Cut `batch` on dimension 0 into microbatches of `size` samples; the last may be short."""
+    samples = count_samples(batch)
+    if samples <= size:
+        return [batch]
+    for column in _columns(batch):
+        if isinstance(column, Tensor | np.ndarray) and len(column) not in (1, samples):
+            raise ConfigError(
+                f"A batch of {samples} samples holds an array of shape {tuple(column.shape)}, so "
+                f"it cannot be cut on dimension 0 into microbatches of {size}. Put samples on "
+                f"dimension 0 of every array, or pass micro_batch_size={samples} to keep it whole."
+            )
+
+    def rows(start: int) -> Any:
+        return _map_columns(lambda c: c[start : start + size] if len(c) == samples else c, batch)
+
+    return [rows(start) for start in range(0, samples, size)]
+
+
+def fingerprint(batch: Any, may_wait: bool = False) -> int:
+    """Return a checksum of the shapes in `batch` and an even sample of its values.
+
+    Values on a GPU count only if the caller `may_wait` for it.
+    """
+    checksum = 0
+    for column in _columns(batch):
+        if not isinstance(column, Tensor):
+            checksum = zlib.crc32(repr(column[:_FINGERPRINT_ELEMENTS]).encode(), checksum)
+            continue
+        checksum = zlib.crc32(repr(column.shape).encode(), checksum)
+        if (column.is_cpu or may_wait) and column.layout == torch.strided:
+            sample = column.detach().reshape(-1)[:: column.numel() // _FINGERPRINT_ELEMENTS | 1]
+            sample = sample.new_empty(sample.shape, device="cpu").copy_(sample)
+            checksum = zlib.crc32(sample.view(torch.uint8).numpy().data, checksum)
+    return checksum

@@ -1,0 +1,153 @@
+"""This rank's process groups for one layout.
+
+Tensors travel on groups of the training backend. What the host must know (shapes, flags, errors)
+travels on their twins in host memory, so that learning it never waits for a GPU.
+"""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from megapar.errors import ConfigError
+from megapar.topology import Topology
+
+T = TypeVar("T")
+
+# torch 2.13 renamed these two.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+class Group:
+    """A process group. Every member must make each call; in a group of one they cost nothing."""
+
+    def __init__(self, ranks: Sequence[int], backend: str, timeout: timedelta) -> None:
+        self.ranks = list(ranks)
+        self.size = len(self.ranks)
+        self.index = self.ranks.index(dist.get_rank())
+        self.raw = cast(
+            dist.ProcessGroup,
+            dist.new_group(self.ranks, timeout, backend, use_local_synchronization=True),
+        )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Group":
+        return self
+
+    def all_reduce(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
+        """Reduce `tensor` in place, and return it."""
+        if self.size > 1:
+            dist.all_reduce(tensor, op, self.raw)
+        return tensor
+
+    def share_of(self, flat: Tensor) -> Tensor:
+        """Return this member's part of `flat`, which has one equal part for each."""
+        length = flat.numel() // self.size
+        return flat[self.index * length : (self.index + 1) * length]
+
+    def reduce_scatter(self, flat: Tensor) -> None:
+        """Leave the sum over members in `share_of(flat)`. The rest of `flat` is then undefined."""
+        if self.size > 1:
+            _reduce_scatter(self.share_of(flat), flat, group=self.raw)
+
+    def all_gather(self, flat: Tensor) -> None:
+        """Fill `flat` with every member's `share_of(flat)`."""
+        if self.size > 1:
+            _all_gather(flat, self.share_of(flat), group=self.raw)
+
+    def broadcast(self, tensor: Tensor, source: int = 0) -> Tensor:
+        """Fill `tensor` from the member with index `source`, and return it."""
+        if self.size > 1:
+            dist.broadcast(tensor, self.ranks[source], self.raw)
+        return tensor
+
+    def broadcast_object(self, value: T, source: int = 0) -> T:
+        box = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(box, self.ranks[source], self.raw)
+        return box[0]
+
+    def all_gather_objects(self, value: T) -> list[T]:
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, self.raw)
+        return values
+
+    def gather_objects(self, value: T) -> list[T]:
+        """Return every member's value on the first member, and [] on the others."""
+        values = [value] * self.size if self.index == 0 else []
+        if self.size > 1:
+            dist.gather_object(value, values or None, self.ranks[0], self.raw)
+        return values
+
+    def any(self, flag: bool) -> bool:
+        """Whether `flag` holds on some member. For host groups."""
+        if self.size == 1:
+            return flag
+        return bool(self.all_reduce(torch.tensor([int(flag)], device="cpu")))
+
+    def agrees_on(self, number: int) -> bool:
+        """Whether all members have the same `number`. For host groups."""
+        if self.size == 1:
+            return True
+        bounds = torch.tensor([number, -number], device="cpu")
+        highest, lowest = self.all_reduce(bounds, dist.ReduceOp.MAX).tolist()
+        return bool(highest == -lowest)
+
+
+class Groups:
+    """The groups of a `Topology` that contain this rank, by the topology's names and "world".
+
+    A group is made when it is first asked for, which every rank must do at the same point: torch
+    names a group by counting the groups that its members have made.
+    """
+
+    def __init__(
+        self, topology: Topology, backend: str, device: torch.device, timeout: timedelta
+    ) -> None:
+        self.topology, self.backend, self.device, self.timeout = topology, backend, device, timeout
+        self.rank = dist.get_rank()
+        self.coordinates = topology.coordinates(self.rank)
+        self._made: dict[tuple[object, str], Group] = {}
+        self.world, self.tp, self.pp, self.dp = map(self.named, ("world", "tp", "pp", "dp"))
+        self.host_world, self.host_pp, self.host_dp = map(self._on_host, ("world", "pp", "dp"))
+        self.host_replica = self._on_host("tp-pp")
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Groups":
+        return self
+
+    def named(self, name: str) -> Group:
+        return self._group(name, self._members(name), self.backend)
+
+    def of_stages(self, stages: tuple[int, ...]) -> Group:
+        """Return the ranks of this pipeline at `stages`, or this rank alone if it is at none."""
+        members = [self.pp.ranks[stage] for stage in stages] if self.pp.index in stages else []
+        return self._group(stages, members, self.backend)
+
+    def first_complaint(self, complaint: str | None) -> str | None:
+        """Return the complaint of the lowest rank that has one. All ranks must call."""
+        if not self.host_world.any(complaint is not None):
+            return None
+        return next(c for c in self.host_world.all_gather_objects(complaint) if c is not None)
+
+    def refuse_together(self, complaint: str | None, cause: Exception | None = None) -> None:
+        """Raise ConfigError on every rank if any has a complaint. All ranks must call."""
+        if first := self.first_complaint(complaint):
+            raise ConfigError(first) from cause
+
+    def _on_host(self, name: str) -> Group:
+        backend = self.backend if self.device.type == "cpu" else "megapar"
+        return self._group(name, self._members(name), backend)
+
+    def _members(self, name: str) -> list[int]:
+        if name == "world":
+            return list(range(self.topology.world_size))
+        return self.topology.group(name, self.rank).tolist()
+
+    def _group(self, key: object, members: list[int], backend: str) -> Group:
+        if (key, backend) not in self._made:
+            self._made[key, backend] = Group(members or [self.rank], backend, self.timeout)
+        return self._made[key, backend]

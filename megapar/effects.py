@@ -1,0 +1,125 @@
+"""What a step does to its module besides computing: appending to lists, counting, updating buffers.
+
+A probe's effects are undone. The last stage's are copied to the others, which never get to the
+end of the step, so that `on_validation_epoch_end` finds the same list on every rank.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+_LARGE_DICT = 256  # A table such as a vocabulary, too costly to look through at every step.
+
+
+def is_plain(value: Any) -> bool:
+    """Whether `value` is only tensors, numbers and text, which mean the same on any rank."""
+    plain = Tensor | np.ndarray | np.generic | int | float | str | bytes | None
+    return all(isinstance(leaf, plain) for leaf in tree_leaves(value))
+
+
+@contextmanager
+def undone(module: nn.Module) -> Iterator[None]:
+    """Restore the attributes and buffers of `module` and all inside it."""
+    undo: list[Callable[[], object]] = []
+    seen: set[int] = set()
+    for part in module.modules():
+        _remember(vars(part), undo, seen)
+    try:
+        yield
+    finally:
+        with torch.no_grad():
+            for action in undo:
+                action()
+
+
+def _remember(value: Any, undo: list[Callable[[], object]], seen: set[int]) -> None:
+    if id(value) in seen or isinstance(value, nn.Parameter):
+        return
+    seen.add(id(value))
+    if isinstance(value, list):
+        items = value[:]
+        undo.append(lambda: value.__setitem__(slice(None), items))
+    elif isinstance(value, dict):
+        entries = dict(value)
+        undo.append(lambda: _refill(value, entries))
+        for entry in entries.values():
+            _remember(entry, undo, seen)
+    elif isinstance(value, Tensor) and value.layout == torch.strided and 0 not in value.stride():
+        copy = value.detach().clone()  # Not by version: batch norm does not count its changes.
+        undo.append(
+            lambda: value.shape != copy.shape or value.equal(copy) or value.data.copy_(copy)
+        )
+
+
+def _refill(target: dict[Any, Any], entries: dict[Any, Any]) -> None:
+    for key in target.keys() - entries.keys():
+        del target[key]
+    for key, entry in entries.items():
+        if key not in target or target[key] is not entry:
+            target[key] = entry
+
+
+class Change(NamedTuple):
+    path: tuple[Any, ...]  # The number of a watched namespace, then keys.
+    value: Any
+    keep: int | None = None  # For a list: its first `keep` items stay, and `value` follows them.
+
+
+class Watch:
+    """Finds the plain values that were set, changed or appended in `namespaces` since it began."""
+
+    def __init__(self, namespaces: list[dict[str, Any]], ignored: Iterable[str]) -> None:
+        self._namespaces, self._ignored = namespaces, frozenset(ignored)
+        self._marks = [self._mark_entries(namespace) for namespace in namespaces]
+
+    def changes(self) -> list[Change]:
+        pairs = enumerate(zip(self._namespaces, self._marks, strict=True))
+        found = (c for i, (now, then) in pairs for c in self._compare((i,), now, then))
+        return [change for change in found if is_plain(change.value)]
+
+    def apply(self, changes: list[Change]) -> None:
+        """Make here the changes that another rank's watch found."""
+        for (*parents, key), value, keep in changes:
+            target: Any = self._namespaces
+            for parent in parents:
+                target = target[parent]
+            if keep is None:
+                target[key] = value
+            else:
+                target[key][keep:] = value
+
+    def _mark_entries(self, entries: dict[Any, Any]) -> dict[Any, tuple[Any, Any]]:
+        return {k: (v, self._mark(v)) for k, v in entries.items() if k not in self._ignored}
+
+    def _mark(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return len(value), value[-1:]
+        if isinstance(value, dict) and len(value) <= _LARGE_DICT:
+            return self._mark_entries(value)
+        if isinstance(value, Tensor):
+            return object() if value.is_inference() else value._version  # It may have none.
+        return None
+
+    def _compare(
+        self, path: tuple[Any, ...], entries: dict[Any, Any], marks: dict[Any, tuple[Any, Any]]
+    ) -> Iterator[Change]:
+        for key, value in entries.items():
+            if key in self._ignored:
+                continue
+            here = (*path, key)
+            if key not in marks or marks[key][0] is not value:
+                yield Change(here, value)
+            elif isinstance(value, list):
+                length, last = marks[key][1]
+                intact = len(value) >= length and all(item is value[length - 1] for item in last)
+                if not intact or len(value) > length:
+                    yield Change(here, value[length * intact :], length * intact)
+            elif isinstance(marks[key][1], dict):
+                yield from self._compare(here, value, marks[key][1])
+            elif self._mark(value) != marks[key][1]:
+                yield Change(here, value)

@@ -1,0 +1,136 @@
+"""Checks of the strategy's arguments, and of what the Trainer and the module ask of it."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from datetime import timedelta
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.plugins import TorchCheckpointIO
+from lightning.pytorch.utilities.model_helpers import is_overridden
+
+from megapar.errors import ConfigError, suggestion
+from megapar.nn.plan import check_styles
+
+_FREE = {
+    "tensor_model_parallel_size",
+    "pipeline_model_parallel_size",
+    "parallel_devices",
+    "cluster_environment",
+    "find_unused_parameters",  # Unused parameters are always found.
+    "lazy_init",
+    "use_tp_pp_dp_mapping",
+    "tp_plan",
+    "pipeline_blocks",
+    "micro_batch_size",
+    "loss_weight",
+    "process_group_backend",
+    "timeout",
+    "accelerator",
+    "precision_plugin",
+}
+
+# The rest are NeMo's. Besides its default, each takes the values that say what happens anyway.
+_ALSO = {
+    "virtual_pipeline_model_parallel_size": 1,
+    "ckpt_async_save": False,
+    "ckpt_parallel_load": False,
+    "ckpt_load_directly_on_device": False,
+    "replace_progress_bar": False,
+    "pipeline_schedule": "1f1b",
+}
+
+
+def _is_count(value: Any) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool) and value >= 1
+
+
+def _optional(rule: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    return lambda value: value is None or rule(value)
+
+
+_RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "tensor_model_parallel_size": (_is_count, "a whole number of at least 1"),
+    "pipeline_model_parallel_size": (_is_count, "a whole number of at least 1"),
+    "micro_batch_size": (_optional(_is_count), "None or a whole number of at least 1"),
+    "lazy_init": (lambda value: isinstance(value, bool), "True or False"),
+    "use_tp_pp_dp_mapping": (lambda value: isinstance(value, bool), "True or False"),
+    "pipeline_blocks": (
+        _optional(lambda value: isinstance(value, str)),
+        "a path like 'net.blocks'",
+    ),
+    "loss_weight": (_optional(callable), "a function from a batch to a number"),
+    "timeout": (
+        lambda value: isinstance(value, timedelta) and value > timedelta(0),
+        "a positive datetime.timedelta",
+    ),
+}
+
+
+def check_arguments(
+    constructor: Callable[..., None], given: Mapping[str, Any], unknown: Mapping[str, Any]
+) -> None:
+    parameters = inspect.signature(constructor).parameters
+    defaults = {name: p.default for name, p in parameters.items() if p.default is not p.empty}
+    for name in unknown:
+        raise ConfigError(f"MegatronStrategy has no argument {name!r}.{suggestion(name, defaults)}")
+    for name, (holds, rule) in _RULES.items():
+        if not holds(given[name]):
+            raise ConfigError(f"{name}={given[name]!r} must be {rule}.")
+    if given["tp_plan"] is not None:
+        check_styles(given["tp_plan"])
+    for name, default in defaults.items():
+        if name not in _FREE and given[name] not in (default, _ALSO.get(name, default)):
+            raise ConfigError(
+                f"{name}={given[name]!r} is not supported yet, and is refused so that it is not "
+                f"ignored. Leave it out, or pass {_ALSO.get(name, default)!r}."
+            )
+
+
+def check_trainer(trainer: Trainer, fitting: bool, synchronises_batch_norm: bool) -> None:
+    """Refuse what would otherwise be ignored, or trained wrongly."""
+    module, strategy = trainer.lightning_module, trainer.strategy
+    refusals = [
+        (
+            trainer.predicting,
+            "Trainer.predict",
+            "Load strategy.full_state_dict() into a new model and predict with that",
+        ),
+        (
+            type(strategy.checkpoint_io) is not TorchCheckpointIO,
+            f"the checkpoint plugin {type(strategy.checkpoint_io).__name__}",
+            "Remove it: each rank writes its own part of a checkpoint",
+        ),
+        (
+            fitting and trainer.precision in ("16-mixed", "16-true"),
+            f"precision={trainer.precision!r}, which needs loss scaling,",
+            "Use 'bf16-mixed', 'bf16-true' or '32-true'",
+        ),
+        (
+            fitting and synchronises_batch_norm,
+            "sync_batchnorm=True",
+            "Leave it out, or use a norm that does not depend on the batch",
+        ),
+        (
+            fitting and not module.automatic_optimization,
+            "manual optimization",
+            "Set automatic_optimization=True and return the loss from training_step",
+        ),
+        (
+            fitting and is_overridden("backward", module, LightningModule),
+            "a LightningModule.backward of your own",
+            "Remove it: the pipeline schedule decides when each backward pass runs",
+        ),
+        (
+            any(_takes_iterator(module, kind) for kind in ("training", "validation", "test")),
+            "a step that takes dataloader_iter",
+            "Take a batch instead",
+        ),
+    ]
+    for applies, what, fix in refusals:
+        if applies:
+            raise ConfigError(f"MegatronStrategy does not support {what} yet. {fix}.")
+
+
+def _takes_iterator(module: LightningModule, kind: str) -> bool:
+    return "dataloader_iter" in inspect.signature(getattr(module, f"{kind}_step")).parameters

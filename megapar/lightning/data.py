@@ -1,0 +1,302 @@
+"""Dealing a loader's batches to the replicas, in one global order whatever the layout.
+
+A step takes the next `dp` batches of the order that one process would see, and replica r gets the
+r-th. Nothing is padded into the loss: a replica for which the data has run out gets some batch,
+so that Lightning's hooks run, with a ticket that says to skip it. The position in the order is a
+count of samples, so it carries over to any layout.
+"""
+
+import copy
+import itertools
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from lightning.pytorch.utilities import rank_zero_warn
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+
+from megapar import batches, rng
+from megapar.distributed.groups import Groups
+from megapar.errors import ConfigError
+
+_CPU = torch.device("cpu")
+_INDICES_AT_ONCE = 4096
+
+
+class Ticket(NamedTuple):
+    samples: int  # In this step, over all replicas.
+    padding: bool
+
+
+@dataclass(frozen=True)
+class Setting:
+    groups: Groups
+    seed: int
+    may_deal: bool  # False if the user said that each replica's loader has its own data already.
+    first_pass: int | None  # None for evaluation, which always starts over.
+    epoch_is_over: Callable[[], bool]
+
+
+def feed(loader: Any, setting: Setting) -> "Feed":
+    if isinstance(loader, Feed):  # Lightning rewrites a CombinedLoader in place, run after run.
+        loader = loader.source
+    indexed = isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
+    return (_IndexedFeed if indexed else _StreamFeed)(loader, setting)
+
+
+class Feed(ABC):
+    """One replica's view of a loader, whose other attributes it passes through."""
+
+    def __init__(self, source: Any, setting: Setting) -> None:
+        self.source, self._setting, self._dp = source, setting, setting.groups.host_dp
+        self._pass, self._consumed = setting.first_pass or 0, 0
+        self._resuming = False
+        self._tickets: deque[Ticket] = deque()
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "source":
+            raise AttributeError(name)
+        return getattr(self.source, name)
+
+    def __iter__(self) -> Iterator[Any]:
+        self._tickets.clear()
+        return self._run()  # Lazy, because Lightning asks for iterators that it never uses.
+
+    def redeem(self) -> bool:
+        """Count the oldest batch as consumed, and return whether it is padding."""
+        ticket = self._tickets.popleft() if self._tickets else Ticket(0, padding=True)
+        self._consumed += ticket.samples
+        return ticket.padding
+
+    def state_dict(self) -> dict[str, Any]:
+        over = self._consumed > 0 and self._setting.epoch_is_over()
+        return {
+            "pass": self._pass + over,
+            "consumed_samples": 0 if over else self._consumed,
+            "replicas": self._dp.size,
+            "batches": self._length(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._pass, self._consumed, self._resuming = state["pass"], state["consumed_samples"], True
+        if not self._consumed:
+            return
+        if state["replicas"] != self._dp.size and not self._has_global_order():
+            rank_zero_warn(
+                f"The checkpoint's place in the data cannot be carried from {state['replicas']} "
+                f"replicas to {self._dp.size}, because each replica's loader picks its own "
+                "samples. Some may be repeated or skipped until this epoch ends."
+            )
+        elif state["batches"] != self._length():
+            rank_zero_warn(
+                f"An epoch had {state['batches']} steps when the checkpoint was saved, and has "
+                f"{self._length()} now. The data resumes at the right sample, but Lightning counts "
+                "batches and may end this epoch early. Keep batch_size times the data-parallel "
+                "size the same to avoid that."
+            )
+
+    def _run(self) -> Iterator[Any]:
+        if self._setting.first_pass is None:
+            self._consumed = 0
+        elif self._consumed and not self._resuming:
+            self._pass, self._consumed = self._pass + 1, 0
+        self._resuming = False
+        yield from self._batches(skip=self._consumed)
+
+    def _seeded(self, items: Iterable[Any], *key: int | str, start: int = 0) -> Iterator[Any]:
+        """Iterate with a seed for each item, so that the ranks of a replica all draw the same."""
+        iterator = None
+        for number in itertools.count(start):
+            with rng.seeded(rng.derive(self._setting.seed, self._pass, *key, number), _CPU):
+                iterator = iter(items) if iterator is None else iterator
+                try:
+                    item = next(iterator)
+                except StopIteration:
+                    return
+            yield item
+
+    def _length(self) -> int | None:
+        try:
+            return len(self)
+        except TypeError:
+            return None
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def _has_global_order(self) -> bool: ...
+
+    @abstractmethod
+    def _batches(self, skip: int) -> Iterator[Any]:
+        """Yield this replica's batches after `skip` samples, with a ticket queued for each."""
+
+
+class _IndexedFeed(Feed):
+    """Deals indices, so that a replica loads only its own samples."""
+
+    def __init__(self, source: DataLoader[Any], setting: Setting) -> None:
+        super().__init__(source, setting)
+        inner = source.batch_sampler
+        self._is_batched, self._is_standard = inner is not None, type(inner) is BatchSampler
+        self._sampler: Any = getattr(inner, "sampler", None) or source.sampler
+        self._is_distributed = isinstance(self._sampler, DistributedSampler)
+        if self._is_distributed:
+            self._check_distributed_sampler()
+        self._deals = setting.may_deal and not self._is_distributed
+        self._hands = self._dp.size if self._deals else 1
+        self._skip = 0
+        self._loader = copy.copy(source)
+        own = {"batch_sampler" if self._is_batched else "sampler": _Indices(self._indices)}
+        vars(self._loader).update(own, _iterator=None, in_order=True)
+
+    def __len__(self) -> int:
+        whole, rest = divmod(len(self.source), self._hands)
+        return whole + (rest > 0 and not self._drops_last())
+
+    def _has_global_order(self) -> bool:
+        return self._deals or self._is_distributed
+
+    def _drops_last(self) -> bool:
+        return bool(getattr(self.source.batch_sampler, "drop_last", False))
+
+    def _batches(self, skip: int) -> Iterator[Any]:
+        self._skip = skip * self._hands // self._dp.size
+        done = skip // ((self.source.batch_size or 1) * self._dp.size)
+        return self._seeded(self._loader, "load", self._dp.index, start=done)
+
+    def _indices(self) -> Iterator[Any]:
+        order, index = self._order(), self._dp.index % self._hands
+        while hands := list(itertools.islice(order, self._hands)):
+            if len(hands) < self._hands and self._drops_last():
+                return
+            samples = sum(map(self._count, hands)) * self._dp.size // self._hands
+            self._tickets.append(Ticket(samples, padding=index >= len(hands)))
+            yield hands[index if index < len(hands) else 0]
+
+    def _count(self, hand: Any) -> int:
+        return len(hand) if self._is_batched else 1
+
+    def _order(self) -> Iterator[Any]:
+        """Return the batches of indices that one process would load in the rest of this pass."""
+        inner = self.source.batch_sampler
+        for sampler in (inner, self._sampler):
+            if hasattr(sampler, "set_epoch"):
+                sampler.set_epoch(self._pass)
+        if not self._is_standard:
+            hands = self._draw(inner if self._is_batched else self._sampler)
+            return _after(self._skip, hands, self._count)
+        indices = itertools.islice(self._draw(self._sampler), self._skip, None)
+        return iter(BatchSampler(indices, inner.batch_size, inner.drop_last))
+
+    def _draw(self, sampler: Any) -> Iterator[Any]:
+        """Run `sampler` under seeds that depend on the pass, and on no rank's random state."""
+        if isinstance(generator := getattr(sampler, "generator", None), torch.Generator):
+            sampler = copy.copy(sampler)
+            seed = rng.derive(generator.initial_seed(), self._pass)
+            sampler.generator = torch.Generator().manual_seed(seed)
+        replica = 0 if self._deals else self._dp.index
+        for number, chunk in enumerate(self._seeded(_chunks(sampler), "order", replica)):
+            if number == 0 and self._deals:
+                self._check_same_order(chunk)
+            yield from chunk
+
+    def _check_same_order(self, chunk: list[Any]) -> None:
+        if not self._setting.groups.host_world.agrees_on(rng.derive(repr(chunk))):
+            raise ConfigError(
+                f"The loader's {type(self._sampler).__name__} gives each rank another order, but "
+                "the strategy deals one order to the replicas. Seed it alike on all ranks or, if "
+                "it picks each replica's samples itself, pass "
+                "Trainer(use_distributed_sampler=False)."
+            )
+
+    def _check_distributed_sampler(self) -> None:
+        given, complaint = (self._sampler.num_replicas, self._sampler.rank), None
+        if given != (self._dp.size, self._dp.index):
+            complaint = (
+                f"The loader has DistributedSampler(num_replicas={given[0]}, rank={given[1]}), but "
+                f"this rank is in replica {self._dp.index} of {self._dp.size}, all of whose ranks "
+                "need the same data. Remove the sampler, or build it with "
+                "**trainer.distributed_sampler_kwargs."
+            )
+        self._setting.groups.refuse_together(complaint)
+
+
+class _StreamFeed(Feed):
+    """For iterables. One that all ranks read alike is dealt; any other is the replica's own."""
+
+    def __init__(self, source: Any, setting: Setting) -> None:
+        super().__init__(source, setting)
+        self._deals: bool | None = None if setting.may_deal and self._dp.size > 1 else False
+        self._sized: int | None = None
+
+    def __len__(self) -> int:
+        if self._sized is None:
+            length = len(self.source)
+            if self._deals is None:
+                self._stream()
+            longest = max(self._dp.all_gather_objects(length))
+            self._sized = -(-length // self._dp.size) if self._deals else longest
+        return self._sized
+
+    def _has_global_order(self) -> bool:
+        return self._deals is not False or (self._setting.may_deal and self._dp.size == 1)
+
+    def _stream(self) -> Iterator[Any]:
+        stream = self._seeded(self.source, "stream")
+        if self._deals is not None:
+            return stream
+        first = list(itertools.islice(stream, 1))
+        mark = batches.fingerprint(first[0], may_wait=True) if first else 0
+        self._deals = self._setting.groups.host_world.agrees_on(mark)
+        return itertools.chain(first, stream)
+
+    def _batches(self, skip: int) -> Iterator[Any]:
+        stream = self._stream()
+        count = self._dp.size if self._deals else 1
+        stream = _after(skip * count // self._dp.size, stream, batches.count_samples)
+        index, spare = self._dp.index % count, None
+        while True:
+            hands = list(itertools.islice(stream, count))
+            if not (hands if self._deals else self._dp.any(bool(hands))):
+                return
+            spare = hands[0] if hands else spare
+            if spare is None:
+                raise ConfigError(
+                    f"The loader of replica {self._dp.index} has no batch at all, and others have. "
+                    "Give every replica some data, or give all of them the same stream."
+                )
+            samples = sum(map(batches.count_samples, hands)) * self._dp.size // count
+            self._tickets.append(Ticket(samples, padding=index >= len(hands)))
+            yield hands[index] if index < len(hands) else spare
+
+
+class _Indices:
+    """A sampler that starts anew each time that a DataLoader iterates over it."""
+
+    def __init__(self, start: Callable[[], Iterator[Any]]) -> None:
+        self._start = start
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._start()
+
+
+def _chunks(items: Iterable[Any]) -> Iterator[list[Any]]:
+    iterator = iter(items)
+    while chunk := list(itertools.islice(iterator, _INDICES_AT_ONCE)):
+        yield chunk
+
+
+def _after(samples: int, hands: Iterator[Any], count: Callable[[Any], int]) -> Iterator[Any]:
+    """Skip whole batches until `samples` have gone by."""
+    while samples > 0 and (hand := next(hands, None)) is not None:
+        samples -= count(hand)
+    if samples < 0:
+        rank_zero_warn(
+            "The checkpoint's place in the data falls inside one of this loader's batches, so "
+            f"{-samples} samples are skipped. Keep the batch size to resume exactly."
+        )
+    return hands

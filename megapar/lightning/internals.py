@@ -1,0 +1,51 @@
+"""Every use of a name that Lightning does not document, with the reason for it.
+
+tests/test_lightning_internals.py fails, naming the function, when one of them changes.
+"""
+
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from torch.optim import Optimizer
+
+
+def swap_sampler_injection(trainer: Trainer, enabled: bool) -> bool:
+    """Set `use_distributed_sampler`, and return what it was.
+
+    Lightning's sampler always shuffles and pads, and has replaced the user's own by the time that a
+    strategy sees the loader.
+    """
+    connector = trainer._accelerator_connector
+    was, connector.use_distributed_sampler = connector.use_distributed_sampler, enabled
+    return was
+
+
+def loaders_of_batch(trainer: Trainer, dataloader_idx: int) -> list[Any]:
+    """Return the loaders that the running loop's current batch came from."""
+    combined = getattr(trainer._active_loop, "_combined_loader", None)
+    if combined is None:
+        return []
+    loaders = combined.flattened
+    return (
+        loaders[dataloader_idx : dataloader_idx + 1] if combined._mode == "sequential" else loaders
+    )
+
+
+def training_batch_number(trainer: Trainer) -> int:
+    """Return the index of the current batch over all epochs, which a checkpoint carries."""
+    return trainer.fit_loop.epoch_loop.total_batch_idx
+
+
+def epoch_is_over(trainer: Trainer) -> bool:
+    """Whether the last batch was its epoch's last, be it by `limit_train_batches`."""
+    return trainer.fit_loop.epoch_loop.batch_progress.is_last_batch
+
+
+def before_optimizer_step(trainer: Trainer, optimizer: Optimizer) -> None:
+    """Run `on_before_optimizer_step` and the clipping hook, as a precision plugin would."""
+    trainer.precision_plugin._after_closure(trainer.lightning_module, optimizer)
+
+
+def own_attributes() -> set[str]:
+    """Return the attributes that Lightning and torch keep on a module for their own use."""
+    return set(vars(LightningModule())) - {"_buffers"}

@@ -1,0 +1,277 @@
+"""Making a step that ran in pieces look, on every rank, as if it had run once on the whole batch.
+
+Only the last stage reaches the end of a step, once for each microbatch. What it logs and returns
+is merged over microbatches and replicas, and then logged on all ranks, so that loggers, progress
+bars and callbacks all see one value and reach one decision. Numbers stay on the device.
+"""
+
+import inspect
+import numbers
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities import rank_zero_warn
+from torch import Tensor
+from torch.distributed import ReduceOp
+from torch.utils._pytree import tree_flatten, tree_map, tree_map_only, tree_unflatten
+from torchmetrics import Metric
+
+from megapar import effects
+from megapar.distributed.groups import Groups
+from megapar.engine import Outcome
+from megapar.errors import ConfigError
+from megapar.lightning import internals
+from megapar.nn.logits import SplitLogits
+from megapar.pipeline.executor import Result
+
+_LOG_OPTIONS = tuple(inspect.signature(LightningModule.log).parameters)[3:]
+_OURS_TO_SET = ("sync_dist", "sync_dist_group", "batch_size", "rank_zero_only", "enable_graph")
+_REDUCTIONS = {"mean": "mean", "avg": "mean", "sum": "sum", "max": "max", "min": "min"}
+
+
+class _Key(NamedTuple):
+    """A scalar that a step logs or returns. Every rank keeps the same list of them."""
+
+    kind: str  # "logged", "metric" (a torchmetrics object), or "returned"
+    name: Any
+    reduction: str = "mean"
+    options: tuple[tuple[str, Any], ...] = ()
+
+
+class _Reading(NamedTuple):
+    key: _Key
+    value: Any
+    batch_size: Any = None
+
+
+class _Extras(NamedTuple):
+    readings: list[_Reading]
+    rest: Any  # What the step returned besides scalars.
+
+
+class Relay:
+    """For one module. All ranks must call `around` together."""
+
+    def __init__(self, module: LightningModule, groups: Groups) -> None:
+        self._module, self._groups = module, groups
+        self._keys: dict[_Key, int] = {}
+        self._readings: list[_Reading] = []
+        self._metrics = {m: name for name, m in module.named_modules() if isinstance(m, Metric)}
+        self._ignored = internals.own_attributes() | {"log"}
+        self._speaks = groups.pp.index == groups.pp.size - 1 and groups.tp.index == 0
+
+    def around(
+        self, step: Callable[[Any], Any], run: Callable[[Callable[[Any], Result]], Outcome]
+    ) -> Any:
+        """Have `run` call `step` on microbatches. Log what it logged; return what it returned."""
+        watch = None
+        if self._groups.pp.size > 1:
+            namespaces = [vars(module) for module in (self._module, *self._metrics)]
+            watch = effects.Watch(namespaces, self._ignored)
+        with self._intercepting():
+            outcome = run(lambda microbatch: self._result(step, microbatch))
+        rest = _joined([result.extras.rest for result in outcome.results])
+        changes = watch.changes() if watch and outcome.results else []
+        readings = self._by_key(outcome)
+        present, has_objects = self._agree(readings, rest is not None or bool(changes))
+        if watch and has_objects:
+            rest, changes = self._from_last_stage((rest, changes))
+            watch.apply(changes)
+        return self._deliver(present, self._reduce(present, readings), rest)
+
+    @contextmanager
+    def _intercepting(self) -> Iterator[None]:
+        vars(self._module)["log"] = self._log
+        try:
+            yield
+        finally:
+            del vars(self._module)["log"]
+
+    def _log(self, name: str, value: Any, *args: Any, **options: Any) -> None:
+        options |= zip(_LOG_OPTIONS, args, strict=False)
+        batch_size, how = options.get("batch_size"), options.pop("reduce_fx", "mean")
+        kept = tuple(sorted(item for item in options.items() if item[0] not in _OURS_TO_SET))
+        reduction = _REDUCTIONS.get(getattr(how, "__name__", how).lower())
+        if isinstance(value, Metric) and value in self._metrics:
+            self._readings.append(
+                _Reading(_Key("metric", (name, self._metrics[value]), "", kept), 0)
+            )
+        elif reduction and (isinstance(value, numbers.Real) or _is_scalar(value)):
+            value = value.detach().clone() if isinstance(value, Tensor) else value
+            self._readings.append(
+                _Reading(_Key("logged", name, reduction, kept), value, batch_size)
+            )
+        else:
+            raise ConfigError(
+                f"self.log({name!r}, {value!r}, reduce_fx={how!r}): the value must be one number, "
+                "or a metric that is an attribute of the module, and reduce_fx one of "
+                "'mean', 'sum', 'max' and 'min'."
+            )
+
+    def _result(self, step: Callable[[Any], Any], microbatch: Any) -> Result:
+        self._readings = readings = []
+        output = tree_map_only(SplitLogits, SplitLogits.gather, step(microbatch))
+        named = output if isinstance(output, Mapping) else {None: output}
+        loss: Any = named.get("loss", named.get(None))
+        rest = {}
+        is_training = self._module.trainer.training
+        if is_training and not _is_scalar(loss):
+            raise ConfigError(
+                f"training_step returned {output!r}, but must return the loss as a tensor of one "
+                "element, or a dict with it under 'loss'. A step cannot be skipped on one rank."
+            )
+        for name, value in named.items():
+            is_mean = isinstance(value, Tensor) and not value.ndim and value.is_floating_point()
+            if is_mean or (is_training and value is loss):
+                readings.append(_Reading(_Key("returned", name), value.detach()))
+            elif value is not None:
+                rest[name] = tree_map(_portable, value)
+        return Result(loss.reshape(()) if is_training else None, _Extras(readings, rest or None))
+
+    def _by_key(self, outcome: Outcome) -> dict[_Key, list[tuple[Any, Any, Any]]]:
+        """Return (value, weight, batch size) of each reading, on the rank that speaks for them."""
+        found: dict[_Key, list[tuple[Any, Any, Any]]] = {}
+        microbatches = zip(outcome.results, outcome.weights, outcome.samples, strict=True)
+        for result, weight, samples in microbatches if self._speaks else ():
+            for key, value, batch_size in result.extras.readings:
+                size = samples if batch_size is None else batch_size
+                found.setdefault(key, []).append((value, weight, size))
+        return found
+
+    def _agree(self, readings: Mapping[_Key, Any], has_objects: bool) -> tuple[list[_Key], bool]:
+        """Return the keys that some rank has in this step, and whether any has objects to pass on."""
+        host = self._groups.host_world
+        while True:
+            new = [key for key in readings if key not in self._keys]
+            flags = [bool(new), has_objects, *(key in readings for key in self._keys)]
+            if host.size > 1:
+                flags = host.all_reduce(torch.tensor(flags, device="cpu"), ReduceOp.MAX).tolist()
+            if not flags[0]:
+                return [key for key, i in self._keys.items() if flags[2 + i]], flags[1]
+            for keys in host.all_gather_objects(new):
+                for key in keys:
+                    self._keys.setdefault(key, len(self._keys))
+
+    def _reduce(
+        self, keys: list[_Key], readings: Mapping[_Key, list[tuple[Any, Any, Any]]]
+    ) -> list[tuple[Tensor, Tensor]]:
+        """Return each key's value and batch size over all microbatches and replicas."""
+        if not keys:
+            return []
+        sums = torch.zeros(len(keys), 3, dtype=torch.float64, device=self._groups.device)
+        peaks = torch.full_like(sums[:, 0], -torch.inf)
+        for i, key in enumerate(keys):
+            if key in readings:
+                values, weights, sizes = map(self._stack, zip(*readings[key], strict=True))
+                if key.reduction in ("max", "min"):
+                    peaks[i] = (values if key.reduction == "max" else -values).max()
+                elif (
+                    key.reduction == "mean"
+                ):  # A mean over nothing may be NaN, and counts for nothing.
+                    values = torch.where(weights > 0, values * weights, 0)
+                sums[i] = torch.stack([values, weights, sizes]).sum(1)
+        totals, weights, sizes = self._groups.world.all_reduce(sums).unbind(1)
+        merged = {"sum": totals, "mean": torch.where(weights > 0, totals / weights, 0), "": totals}
+        if any(key.reduction in ("max", "min") for key in keys):
+            merged["max"] = self._groups.world.all_reduce(peaks, ReduceOp.MAX)
+            merged["min"] = -peaks
+        dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
+        return [(merged[k.reduction][i].to(dtype), sizes[i].to(dtype)) for i, k in enumerate(keys)]
+
+    def _stack(self, values: tuple[Any, ...]) -> Tensor:
+        device = self._groups.device
+        if all(isinstance(value, Tensor) for value in values):
+            return torch.stack([value.reshape(()) for value in values]).to(device, torch.float64)
+        on_host = torch.tensor(list(map(float, values)), dtype=torch.float64, device="cpu")
+        return on_host.to(device, non_blocking=True)
+
+    def _from_last_stage(self, value: Any) -> Any:
+        pipeline = self._groups.host_pp
+        if pipeline.index == pipeline.size - 1:
+            pipeline.broadcast_object(tree_map_only(Tensor, _Travelling.of, value), pipeline.index)
+            return value[0], []
+        received = pipeline.broadcast_object(None, pipeline.size - 1)
+        return tree_map_only(_Travelling, lambda x: x.arrive(self._groups.device), received)
+
+    def _deliver(self, keys: list[_Key], merged: list[tuple[Tensor, Tensor]], rest: Any) -> Any:
+        output = dict(rest or {})
+        log: Any = self._module.log
+        for key, (value, batch_size) in zip(keys, merged, strict=True):
+            options = dict(key.options)
+            if key.kind == "returned":
+                output[key.name] = value
+            elif key.kind == "logged":
+                log(key.name, value, reduce_fx=key.reduction, batch_size=batch_size, **options)
+            else:
+                self._log_metric(*key.name, options)
+        return output.get(None) if None in output or not output else output
+
+    def _log_metric(self, name: str, attribute: str, options: dict[str, Any]) -> None:
+        on_step = options.get("on_step")
+        if on_step or (on_step is None and self._module.trainer.training):
+            rank_zero_warn(
+                f"The value of the metric {name!r} at each step is that of one microbatch. Its "
+                "value over the epoch is exact; log it with on_step=False, on_epoch=True."
+            )
+        metric: Any = self._module.get_submodule(attribute)
+        self._module.log(name, metric, **options)
+
+    @contextmanager
+    def metrics_by_replica(self) -> Iterator[None]:
+        """Have torchmetrics count each replica once, and not once for each of its ranks."""
+        unset = [metric for metric in self._metrics if metric.process_group is None]
+        for metric in unset:
+            metric.process_group = self._groups.dp.raw
+        try:
+            yield
+        finally:
+            for metric in unset:
+                metric.process_group = None
+
+
+class _Travelling:
+    """A tensor on its way to another rank, where it belongs on that rank's own device."""
+
+    def __init__(self, data: Tensor, on_host: bool) -> None:
+        self._data, self._on_host = data, on_host
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "_Travelling":
+        return cls(tensor.detach().to("cpu", copy=True), tensor.is_cpu)
+
+    def arrive(self, device: torch.device) -> Tensor:
+        return self._data if self._on_host else self._data.to(device)
+
+
+def _is_scalar(value: Any) -> Any:
+    return isinstance(value, Tensor) and value.numel() == 1
+
+
+def _portable(leaf: Any) -> Any:
+    if isinstance(leaf, Tensor):
+        return leaf.detach()
+    return leaf if effects.is_plain(leaf) else None
+
+
+def _joined(outputs: list[Any]) -> Any:
+    """Join microbatches' outputs: tensors on dimension 0 where they fit, the rest into lists."""
+    if len(outputs) <= 1:
+        return outputs[0] if outputs else None
+    flat = [tree_flatten(output) for output in outputs]
+    if any(structure != flat[0][1] for _, structure in flat):
+        names = dict.fromkeys(name for output in outputs for name in output or {})
+        return {
+            name: [output[name] for output in outputs if name in (output or {})] for name in names
+        }
+    columns = zip(*(leaves for leaves, _ in flat), strict=True)
+    return tree_unflatten([_joined_leaves(list(column)) for column in columns], flat[0][1])
+
+
+def _joined_leaves(leaves: list[Any]) -> Any:
+    first = leaves[0]
+    if all(isinstance(x, Tensor) and x.ndim and x.shape[1:] == first.shape[1:] for x in leaves):
+        return torch.cat(leaves)
+    return None if all(leaf is None for leaf in leaves) else leaves

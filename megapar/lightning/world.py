@@ -1,0 +1,74 @@
+"""Joining the job's default process group, which outlives any one trainer."""
+
+import atexit
+import os
+from datetime import timedelta
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+from lightning.fabric.plugins import ClusterEnvironment
+
+from megapar.distributed.groups import Groups
+from megapar.errors import ConfigError, suggestion
+from megapar.topology import Topology
+
+# Groups cost shared memory or communicators, so trainers that follow each other share them.
+_made: WeakKeyDictionary[dist.ProcessGroup, dict[object, Groups]] = WeakKeyDictionary()
+
+
+def choose_backend(asked: str | None, device: torch.device) -> str:
+    if asked is None:
+        return "megapar" if device.type == "cpu" else dist.get_default_backend_for_device(device)
+    known = [name for name in dist.Backend.backend_list if name != "undefined"]
+    if asked not in known:
+        raise ConfigError(
+            f"process_group_backend={asked!r} is unknown.{suggestion(str(asked), known)} "
+            "Use 'megapar' or 'gloo' on CPUs, and 'nccl' on GPUs."
+        )
+    if device.type not in dist.Backend.backend_capability.get(asked, [device.type]):
+        raise ConfigError(
+            f"process_group_backend={asked!r} does not work on {device.type} devices. Leave it "
+            "out, and the strategy picks one that does."
+        )
+    return asked
+
+
+def join(
+    cluster: ClusterEnvironment,
+    topology: Topology,
+    backend: str,
+    device: torch.device,
+    timeout: timedelta,
+) -> Groups:
+    """Return this rank's groups for `topology`. All ranks must call."""
+    size = topology.world_size
+    if dist.is_initialized() and dist.get_world_size() == 1 < size:
+        dist.destroy_process_group()  # Left by an earlier trainer, and nobody else is in it.
+    if not dist.is_initialized():
+        _start(cluster, backend, timeout)
+    if dist.get_world_size() != size:
+        raise ConfigError(
+            f"This trainer has {size} ranks, but the process is already one of "
+            f"{dist.get_world_size()}. Give all trainers in a process the same devices and nodes."
+        )
+    assert dist.group.WORLD is not None
+    made, key = _made.setdefault(dist.group.WORLD, {}), (topology, backend, device, timeout)
+    if key not in made:
+        made[key] = Groups(*key)
+    return made[key]
+
+
+def _start(cluster: ClusterEnvironment, backend: str, timeout: timedelta) -> None:
+    rank, size = cluster.global_rank(), cluster.world_size()
+    if size == 1:
+        dist.init_process_group(backend, None, timeout, size, rank, store=dist.HashStore())
+    else:
+        os.environ.update(MASTER_ADDR=cluster.main_address, MASTER_PORT=str(cluster.main_port))
+        dist.init_process_group(backend, None, timeout, size, rank)
+    atexit.register(_leave)
+
+
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()

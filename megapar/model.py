@@ -1,0 +1,204 @@
+"""This rank's share of a model: the user's own module, cut in place."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from megapar import rng
+from megapar.distributed.groups import Groups
+from megapar.errors import ConfigError
+from megapar.lazy import Recorder
+from megapar.nn.parallelize import TensorParallel
+from megapar.pipeline import standins
+from megapar.pipeline.stage import Stage
+from megapar.placement import Piece, Placement, Table
+
+_ATTRIBUTE = "_megapar_share"
+
+
+@dataclass(frozen=True)
+class Cuts:
+    """How to divide a model, beyond the sizes of the layout. None leaves it to the model."""
+
+    tp_plan: Mapping[str, str] | None = None
+    pipeline_blocks: str | None = None
+
+
+class ModelShare:
+    """All ranks must make it, and call its methods, together.
+
+    Which stages use the weights outside the blocks is known only once a batch has been traced.
+    Until `settle`, every stage holds them, which is correct but wasteful.
+    """
+
+    def __init__(
+        self, module: nn.Module, groups: Groups, cuts: Cuts, recorder: Recorder | None
+    ) -> None:
+        self.module, self.groups, self.cuts = module, groups, cuts
+        self.table = Table(module, groups.pp.size)
+        self._check_model()
+        self.tensor_parallel: TensorParallel | None = None
+        self.stage: Stage | None = None
+        if groups.tp.size > 1:
+            self.tensor_parallel = TensorParallel(module, self.table, cuts.tp_plan, groups.tp)
+        if groups.pp.size > 1:
+            place = (groups.pp.index, groups.pp.size, groups.device)
+            self.stage = Stage(module, cuts.pipeline_blocks, *place)
+
+        # Nothing is refused from here on, so a refused model is still whole.
+        self.is_settled = self.stage is None
+        self.plan_is_checked = self.tensor_parallel is None
+        self._outside_blocks = set(self.table)
+        if self.tensor_parallel:
+            self.tensor_parallel.apply()
+        if self.stage:
+            self._assign_blocks(self.stage)
+            self.stage.cut()
+        if self.tensor_parallel or self.stage:
+            vars(module)[_ATTRIBUTE] = self
+        self._distribute(recorder)
+
+    @classmethod
+    def of(
+        cls, module: nn.Module, groups: Groups, cuts: Cuts, recorder: Recorder | None = None
+    ) -> "ModelShare":
+        """Cut `module`, or return the share that an earlier trainer made of it."""
+        share: ModelShare | None = vars(module).get(_ATTRIBUTE)
+        if share is None:
+            return cls(module, groups, cuts, recorder)
+        if share.groups is not groups or share.cuts != cuts:
+            raise ConfigError(
+                f"This {type(module).__name__} was already divided for another layout or plan "
+                f"({share.groups.topology}). Make a new model, and give it the weights through "
+                "ckpt_path= or strategy.full_state_dict()."
+            )
+        if list(Table(module, 1).named) != list(share.table.named):
+            raise ConfigError(
+                f"This {type(module).__name__} gained or lost weights after it was divided among "
+                "ranks. Build it once (let configure_model return early the second time)."
+            )
+        return share
+
+    def holds(self, record: Placement) -> bool:
+        return self.groups.pp.index in record.stages
+
+    def is_original(self, record: Placement) -> bool:
+        return record.is_original(self.groups.pp.index, self.groups.tp.index)
+
+    def settle(self, needs: list[set[int]]) -> None:
+        """Keep each weight outside the blocks on the stages that need it; `needs` is by stage."""
+        for record in self.table:
+            if record not in self._outside_blocks:
+                continue
+            stages = tuple(stage for stage, needed in enumerate(needs) if record.index in needed)
+            if isinstance(record.tensor, nn.Parameter):
+                # One that nothing used stays everywhere: another batch may take another branch.
+                record.stages = stages or record.stages
+                if not self.holds(record):
+                    self._give_up(record)
+            else:
+                # Every stage keeps a buffer, but one stage's values are saved. Only the last
+                # runs the whole step, so only there is a counter sure to be right.
+                record.stages = stages[:1] or record.stages[-1:]
+                record.everywhere = True
+        self.is_settled = True
+
+    def move_to(self, device: torch.device) -> None:
+        for record in self.table:
+            if not self.holds(record) and not record.everywhere:
+                tensor = record.tensor  # `to` would expand a ghost.
+                tensor.data = standins.ghost(tensor.shape, tensor.dtype, device)
+        self.module.to(device)
+
+    def assemble(self, record: Placement, pieces: Iterable[Piece]) -> Tensor | None:
+        """Join every rank's `pieces` into the whole tensor on rank 0. Others get None."""
+        copies = [Piece(data.to("cpu", copy=True), offset) for data, offset in pieces]
+        gathered = [
+            piece for rank in self.groups.host_world.gather_objects(copies) for piece in rank
+        ]
+        if self.groups.rank != 0:
+            return None
+        dtype = gathered[0].data.dtype if gathered else record.tensor.dtype
+        whole = torch.empty(record.shape, dtype=dtype, device="cpu")
+        for data, offset in gathered:
+            whole[tuple(slice(o, o + n) for o, n in zip(offset, data.shape, strict=True))] = data
+        return whole
+
+    def full_state_dict(self) -> dict[str, Tensor]:
+        wholes = {}
+        for record in self.table:
+            gives = self.is_original(record) and self.groups.dp.index == 0
+            wholes[record] = self.assemble(record, record.pieces(self.groups.tp.index) * gives)
+        named = {name: wholes[record] for name, record in self.table.named.items()}
+        return {name: whole for name, whole in named.items() if whole is not None}
+
+    def _check_model(self) -> None:
+        outline = [(record.names, record.shape, record.tensor.dtype) for record in self.table]
+        if not self.groups.host_world.agrees_on(rng.derive(repr(outline))):
+            raise ConfigError(
+                "The ranks built different models: the names, shapes or types of their weights "
+                "differ. Build the same whole model on every rank; the strategy divides it."
+            )
+        if empty := next((record.name for record in self.table if record.tensor.is_meta), None):
+            raise ConfigError(
+                f"{empty!r} is on the meta device, so it has no values to start from. Build the "
+                "model in configure_model, with no device context, and pass lazy_init=True."
+            )
+        for name, module in self.module.named_modules():
+            if type(module).get_extra_state is not nn.Module.get_extra_state:
+                raise ConfigError(
+                    f"{name or type(module).__name__!r} defines get_extra_state, which checkpoints "
+                    "cannot hold yet. Keep that state in a buffer, or in on_save_checkpoint."
+                )
+
+    def _assign_blocks(self, stage: Stage) -> None:
+        inside = f"{stage.path}."
+        names = list(self.module.get_submodule(stage.path)._modules)
+        for record in self.table:
+            # One that also has a name outside the blocks is left to the trace.
+            if all(name.startswith(inside) for name in record.names):
+                blocks = (name.removeprefix(inside).partition(".")[0] for name in record.names)
+                record.stages = tuple(sorted({stage.stage_of(names.index(b)) for b in blocks}))
+                self._outside_blocks.remove(record)
+
+    def _distribute(self, recorder: Recorder | None) -> None:
+        """Give each tensor its local value, holding one whole tensor at a time."""
+        device = self.groups.device
+        if recorder:
+            recorder.finish({record.name: record.tensor for record in self.table.parameters()})
+        for record in self.table:
+            tensor = record.tensor
+            if recorder and recorder.defers(tensor):
+                value = recorder.value_of(tensor) if self.holds(record) else None
+            else:  # As in DDP, rank 0's values win, so ranks need not be seeded alike.
+                value = self.groups.world.broadcast(tensor.detach().to(device).contiguous())
+            if value is None or not self.holds(record):
+                self._give_up(record)
+            elif record.split:
+                tensor.data = record.split.take(value, record.dim, self.groups.tp.index).to(device)
+                self._forbid_state_dict(record)
+            else:
+                tensor.data = value.to(device)
+
+    def _give_up(self, record: Placement) -> None:
+        tensor, shape = record.tensor, record.local_shape(self.groups.tp.index)
+        tensor.data = standins.ghost(shape, tensor.dtype, self.groups.device)
+        self._forbid_state_dict(record)
+        for name, owner in zip(record.names, record.owners, strict=True):
+            if name.endswith(".weight"):
+                standins.skip_work(owner)
+
+    def _forbid_state_dict(self, record: Placement) -> None:
+        for owner in (self.module, *record.owners):
+            if _refuse_state_dict not in owner._state_dict_pre_hooks.values():
+                owner.register_state_dict_pre_hook(_refuse_state_dict)
+
+
+def _refuse_state_dict(*_: Any) -> None:
+    raise ConfigError(
+        "state_dict() would return only this rank's share of a model that is divided among ranks. "
+        "Call trainer.strategy.full_state_dict() on every rank; rank 0 gets the whole weights."
+    )

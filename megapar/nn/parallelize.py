@@ -1,0 +1,129 @@
+"""Applying a plan: layers become parallel ones, and the table learns how their weights are split.
+
+The weights themselves are cut later, by whoever reads the table.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from megapar.distributed.groups import Group
+from megapar.errors import ConfigError
+from megapar.nn.heads import HeadCounts
+from megapar.nn.layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
+from megapar.nn.plan import STYLES, Plan, Style, resolve
+from megapar.nn.region import Region
+from megapar.placement import Split, Table
+
+_CLASSES = {
+    "column": ColumnParallelLinear,
+    "row": RowParallelLinear,
+    "embedding": VocabParallelEmbedding,
+}
+
+
+class TensorParallel:
+    """A checked plan for one model. Making it changes nothing, so a refusal does no harm."""
+
+    def __init__(
+        self, model: nn.Module, table: Table, tp_plan: Mapping[str, str] | None, group: Group
+    ) -> None:
+        self.region, self.heads = Region(group), HeadCounts(group.size)
+        self.owners: list[nn.Module] = []  # The attention and MLP modules.
+        self._model, self._table, self._ranks = model, table, group.size
+        self._plan = resolve(model, tp_plan)
+        if not self._plan:
+            raise ConfigError(
+                f"tensor_model_parallel_size={group.size} needs a tp_plan, and "
+                f"{type(model).__name__} brings none. Pass one, such as "
+                "tp_plan={'blocks.*.up': 'colwise', 'blocks.*.down': 'rowwise'}."
+            )
+        self._cuts: dict[str, tuple[Split, int]] = {}
+        for path in list(self._plan):
+            self._add(path)
+        self._follow_ties(self._plan)
+        self.heads.check()
+
+    def apply(self) -> None:
+        for path, name in self._plan.items():
+            layer, style = self._model.get_submodule(path), STYLES[name]
+            if style.kind == "partial":
+                for parameter, _ in layer.named_parameters(path):
+                    self._table.named[parameter].partial_gradient = True
+                continue
+            split, dim = self._cuts[path]
+            weight = self._table.named[f"{path}.weight"]
+            weight.split, weight.dim = split, dim
+            if style.kind == "column" and (bias := self._table.named.get(f"{path}.bias")):
+                bias.split = split
+            if type(layer) not in _CLASSES.values():  # One layer may have several paths.
+                self._convert(layer, style, split)
+        self.heads.divide(self.heads.choices()[0])
+
+    def _convert(self, layer: Any, style: Style, split: Split) -> None:
+        layer.region, layer.split = self.region, split
+        if style.kind != "embedding":
+            layer.transposed = _is_transposed(layer)
+            layer.output, layer.splits_input = style.output, style.splits_input
+            if layer.transposed:
+                layer.in_features, layer.out_features = layer.weight.shape
+        layer.__class__ = _CLASSES[style.kind]
+
+    def _add(self, path: str) -> None:
+        layer, name = self._model.get_submodule(path), self._plan[path]
+        style = STYLES[name]
+        if style.kind == "partial":
+            return
+        if problem := _why_not(layer, style):
+            raise ConfigError(
+                f"tp_plan cannot split {path!r} as {name!r}: {problem}. Leave it out of the plan."
+            )
+        dim = int((style.kind == "row") != _is_transposed(layer))
+        length = layer.get_parameter("weight").shape[dim]
+        self._cuts[path] = (Split(length, self._ranks, style.parts), dim)
+        opens_region = style.kind == "column" and style.output == "split"
+        if opens_region:
+            self.owners.append(self._model.get_submodule(path.rpartition(".")[0]))
+            self.heads.add(path, self.owners[-1], length // style.parts)
+            self.heads.check()
+        if length < self._ranks or (opens_region and length % (style.parts * self._ranks)):
+            part = length // style.parts
+            fits = [n for n in range(1, min(part, 64) + 1) if length % (n * style.parts) == 0]
+            raise ConfigError(
+                f"tensor_model_parallel_size={self._ranks} must divide the {part} features of "
+                f"{path!r} ({name}). Use one of {fits}, or leave it out of tp_plan."
+            )
+
+    def _follow_ties(self, plan: Plan) -> None:
+        """A tied weight is cut once, so all the layers that have it must take that cut."""
+        for path, cut in list(self._cuts.items()):
+            for alias in self._table.named[f"{path}.weight"].names:
+                other, _, attribute = alias.rpartition(".")
+                if other not in plan and attribute == "weight" and cut[1] == 0:
+                    is_table = isinstance(self._model.get_submodule(other), nn.Embedding)
+                    plan[other] = "embedding_rowwise" if is_table else "colwise_gather_output"
+                    self._add(other)
+                if self._cuts.get(other) != cut or attribute != "weight":
+                    raise ConfigError(
+                        f"{alias!r} is tied to the weight of {path!r}, but tp_plan does not split "
+                        "them alike. Give both the same split, or leave both out."
+                    )
+
+
+def _is_transposed(layer: nn.Module) -> bool:
+    return type(layer).__name__ == "Conv1D"  # transformers' linear layer with an [in, out] weight
+
+
+def _why_not(layer: nn.Module, style: Style) -> str | None:
+    base = nn.Embedding if style.kind == "embedding" else nn.Linear
+    plain = type(layer).forward is base.forward and "forward" not in vars(layer)
+    if not plain and not (base is nn.Linear and _is_transposed(layer)):
+        return f"it is a {type(layer).__name__}, and that style is for a plain nn.{base.__name__}"
+    if not isinstance(layer._parameters.get("weight"), nn.Parameter):
+        return "its weight is computed, not stored"
+    if isinstance(layer, nn.Embedding) and (
+        layer.max_norm is not None or layer.scale_grad_by_freq or layer.sparse
+    ):
+        return "max_norm, scale_grad_by_freq and sparse need the whole table"
+    return None

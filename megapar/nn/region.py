@@ -1,0 +1,125 @@
+"""The borders of split activations, and what crosses them (Shoeybi et al. 2019, section 3).
+
+Between a column-parallel and a row-parallel layer each rank holds different activations; outside,
+all hold the same. The region owns the exchange at both borders and the dropout stream in between.
+All ranks of the tensor-parallel group must make every call here.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from megapar import rng
+from megapar.distributed.groups import Group
+from megapar.placement import Split
+
+
+class Region:
+    """Shared by the parallel layers of a model, of which at most one region is open at a time."""
+
+    def __init__(self, group: Group) -> None:
+        self.group = group
+        # The two switches of the check that a plan is right: with `whole`, layers exchange enough
+        # for the code between them to see what one process would; `exits` collects their results.
+        self.whole = False
+        self.exits: list[Tensor] | None = None
+        self._entry: tuple[Tensor, int, Tensor] | None = None
+
+    def share(self, x: Tensor) -> Tensor:
+        """Return `x` for one rank's use: its gradient will be summed over the ranks."""
+        return _SumGradient.apply(x, self.group) if x.requires_grad else x
+
+    def enter(self, x: Tensor, training: bool) -> Tensor:
+        """Like `share`, but q, k and v, which enter with the same `x`, make one exchange."""
+        if training and self.exits is None:
+            rng.split(self.group.index, x.device)
+        if not (x.requires_grad and torch.is_grad_enabled()):
+            return x
+        if self._entry is None or self._entry[0] is not x or self._entry[1] != x._version:
+            self._entry = (x, x._version, self.share(x))
+        return self._entry[2]
+
+    def leave(self, term: Tensor, training: bool) -> Tensor:
+        """Return the sum of every rank's `term`, which is consumed."""
+        self._entry = None
+        if training and self.exits is None:
+            rng.join(self.group.index, term.device)
+        total = self.sum(term)
+        if self.exits is not None:
+            self.exits.append(total.detach().clone())
+        return total
+
+    def sum(self, term: Tensor) -> Tensor:
+        return _Sum.apply(term.contiguous(), self.group)
+
+    def gather(self, share: Tensor, split: Split) -> Tensor:
+        """[..., share] on each rank to [..., split.length] on all."""
+        return _Gather.apply(share, split, self.group)
+
+    def scatter(self, whole: Tensor, split: Split) -> Tensor:
+        """[..., split.length] on all ranks to [..., share] on each."""
+        return _Scatter.apply(whole, split, self.group)
+
+
+def _gathered(share: Tensor, split: Split, group: Group) -> Tensor:
+    # Rank 0 has the largest share. The others' rows are padded on the way, and only on the way.
+    rows = share.new_empty(group.size, *share.shape[:-1], split.share(0))
+    rows[group.index, ..., : share.shape[-1]] = share
+    group.all_gather(rows.view(-1))
+    lengths = [split.share(rank) // split.parts for rank in range(group.size)]
+    parts = [
+        rows[rank].narrow(-1, part * length, length)
+        for part in range(split.parts)
+        for rank, length in enumerate(lengths)
+    ]
+    return torch.cat(parts, -1)
+
+
+class _SumGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: Group) -> Tensor:
+        ctx.group = group
+        return x.view_as(x)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        # In place: only our linear layers use the output, so nothing else holds this gradient.
+        return ctx.group.all_reduce(grad.contiguous()), None
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, term: Tensor, group: Group) -> Tensor:
+        ctx.mark_dirty(term)
+        return group.all_reduce(term)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, share: Tensor, split: Split, group: Group) -> Tensor:
+        ctx.split, ctx.group = split, group
+        return _gathered(share, split, group)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.split.take(grad, -1, ctx.group.index), None, None
+
+
+class _Scatter(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, whole: Tensor, split: Split, group: Group) -> Tensor:
+        ctx.split, ctx.group = split, group
+        return split.take(whole, -1, group.index)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _gathered(grad, ctx.split, ctx.group), None, None

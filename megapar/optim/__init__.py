@@ -1,0 +1,3 @@
+"""The distributed optimizer: flat buffers, their reduction, and a step on this rank's shard."""
+
+__all__: list[str] = []

@@ -1,0 +1,47 @@
+"""Finding the list of blocks that a pipeline divides. Nothing here changes the model."""
+
+from torch import nn
+
+from megapar.errors import ConfigError, suggestion
+
+_LISTS = (nn.ModuleList, nn.Sequential)
+
+
+def find_blocks(model: nn.Module, path: str | None) -> tuple[str, list[nn.Module]]:
+    """Return the path and members of the list at `path`, or of the likeliest one if it is None."""
+    lists = {name: m for name, m in model.named_modules() if isinstance(m, _LISTS) and len(m)}
+    if path is None:
+        path = _likeliest(model, lists)
+    elif path not in lists:
+        raise ConfigError(
+            f"pipeline_blocks={path!r} is not the path of an nn.ModuleList or nn.Sequential in "
+            f"{type(model).__name__}.{suggestion(str(path), lists)} "
+            "Paths start at the LightningModule."
+        )
+    blocks = list(lists[path])
+    if len(set(map(id, blocks))) < len(blocks):
+        raise ConfigError(
+            f"{path!r} holds one module several times, so it cannot be cut into stages. Give each "
+            "position its own module (they may share parameters), or use "
+            "pipeline_model_parallel_size=1."
+        )
+    return path, blocks
+
+
+def _likeliest(model: nn.Module, lists: dict[str, nn.ModuleList | nn.Sequential]) -> str:
+    """The list with the most weights, preferring repeated blocks to a container around them."""
+
+    def rank(path: str) -> tuple[bool, int]:
+        members = list(lists[path])
+        repeats = len({type(member) for member in members}) < len(members)
+        return repeats, sum(parameter.numel() for parameter in lists[path].parameters())
+
+    if not lists:
+        raise ConfigError(
+            f"A pipeline divides a list of blocks, and {type(model).__name__} has no "
+            "nn.ModuleList or nn.Sequential. Put its layers in one, or use "
+            "pipeline_model_parallel_size=1."
+        )
+    # Lists inside the members of a list, such as each block's MLP, are not candidates.
+    inner = tuple(f"{path}." for path in lists if len(set(map(type, lists[path]))) == 1)
+    return max((path for path in lists if not path.startswith(inner)), key=rank)

@@ -1,0 +1,196 @@
+"""One stage of a model that was written for one device.
+
+Every stage runs the model's own step from its first line, so masks and positions need no sending.
+Blocks of earlier stages do no work, and the last of them returns what the previous stage sent.
+The first block of a later stage ends the step.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from megapar import rng
+from megapar._core.topology import stage_bounds
+from megapar.errors import ConfigError
+from megapar.pipeline.blocks import find_blocks
+from megapar.pipeline.standins import junk
+
+NO_PIPELINE = "or use pipeline_model_parallel_size=1."
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+class Watcher(Protocol):
+    """Sees what passes the borders of blocks."""
+
+    def skipped(self, index: int, output: Any) -> None: ...
+    def run(self, index: int, call: Callable[[], Any], arguments: Any) -> Any: ...
+
+
+@dataclass
+class Passage:
+    """One microbatch on its way through a stage."""
+
+    received: Any = None  # The output of the block before this stage's first.
+    watcher: Watcher | None = None
+    output: Any = None  # Of this stage's last block.
+    next_block: int | None = 0  # None once the forward pass is over: calls are recomputation.
+    placeholder: Any = None
+    versions: list[int] | None = None
+
+
+class _Done(BaseException):
+    """Leaves the step. Not an Exception, so that a model's own handlers let it through."""
+
+
+class _Border(nn.Module):
+    """Mixed into each block's class, to come before its hooks and any recomputation of its own."""
+
+    _megapar_place: tuple["Stage", int]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        stage, index = self._megapar_place
+        return stage.call(index, super().__call__, args, kwargs)
+
+
+class Stage:
+    """The blocks `self.own` of a model. Making it changes nothing; `cut` does."""
+
+    def __init__(
+        self, model: nn.Module, path: str | None, index: int, stages: int, device: torch.device
+    ) -> None:
+        self.path, self.blocks = find_blocks(model, path)
+        bounds = stage_bounds(len(self.blocks), stages).tolist()
+        self.ranges = [range(bounds[i], bounds[i + 1]) for i in range(stages)]
+        self.own, self.is_last = self.ranges[index], index == stages - 1
+        self._device = device
+        self._passage: Passage | None = None
+
+    def name(self, index: int) -> str:
+        return f"{self.path}.{index}"
+
+    def stage_of(self, index: int) -> int:
+        return next(stage for stage, blocks in enumerate(self.ranges) if index in blocks)
+
+    def cut(self) -> None:
+        classes: dict[type, type] = {}
+        for index, block in enumerate(self.blocks):
+            plain = type(block)
+            if plain not in classes:
+                classes[plain] = type(plain.__name__, (_Border, plain), {})
+            block.__class__ = classes[plain]
+            vars(block)["_megapar_place"] = (self, index)
+
+    @contextmanager
+    def holding(self, passage: Passage) -> Iterator[None]:
+        """Let blocks be called for `passage`: in its forward pass, or again in its backward."""
+        self._passage = passage
+        try:
+            yield
+        finally:
+            self._passage = None
+
+    def forward(self, passage: Passage, step: Callable[[], Any]) -> Any:
+        """Run `step`. Return its result on the last stage, and what to send on the others."""
+        with self.holding(passage):
+            try:
+                result = step()
+            except _Done:
+                result = passage.output
+            else:
+                if passage.next_block != len(self.blocks):
+                    raise ConfigError(
+                        f"The step ended without calling {self.name(passage.next_block or 0)}. A "
+                        "pipeline needs each block called once, in order, as block(x) and not "
+                        f"block.forward(x). Name the right list in pipeline_blocks, {NO_PIPELINE}"
+                    )
+        passage.next_block = passage.placeholder = passage.output = None
+        return result
+
+    def call(
+        self, index: int, block: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        passage = self._admit(index)
+        if index < self.own.start - 1:
+            return self._skip(passage, index)
+        if index < self.own.start:
+            return self._deliver(passage, index)
+        if index >= self.own.stop:
+            self._check_unchanged(passage, index)
+            raise _Done
+        rng.branch(index, self._device)
+        if passage.watcher is None:
+            output = block(*args, **kwargs)
+        else:
+            output = passage.watcher.run(index, lambda: block(*args, **kwargs), (args, kwargs))
+        if index == self.own.stop - 1 and not self.is_last and passage.next_block is not None:
+            passage.output, passage.versions = output, _versions(output)
+        return output
+
+    def _admit(self, index: int) -> Passage:
+        passage = self._passage
+        if passage is None:
+            raise ConfigError(
+                f"{self.name(index)} was called outside a training or evaluation step, but this "
+                "rank holds only one stage of the model. To use the whole model, load "
+                "strategy.full_state_dict() into a new one."
+            )
+        if passage.next_block is not None:
+            if index != passage.next_block:
+                after = self.name(passage.next_block - 1) if passage.next_block else "no other"
+                raise ConfigError(
+                    f"{self.name(index)} was called after {after}. A pipeline needs each block "
+                    f"called once in a step, in order. Run the model once, {NO_PIPELINE}"
+                )
+            passage.next_block += 1
+        return passage
+
+    def _skip(self, passage: Passage, index: int) -> Any:
+        # Not the received tensors themselves: code between blocks may work on these in place.
+        if passage.placeholder is None or passage.watcher is not None:
+            passage.placeholder = tree_map_only(
+                Tensor, lambda x: junk(x.shape, x.dtype, x.device), passage.received
+            )
+        if passage.watcher is not None:
+            passage.watcher.skipped(index, passage.placeholder)
+        return passage.placeholder
+
+    def _deliver(self, passage: Passage, index: int) -> Any:
+        if not torch.is_grad_enabled() and any(
+            x.requires_grad for x in tensors_in(passage.received)
+        ):
+            raise ConfigError(
+                f"{self.name(index)} is called under reentrant checkpointing, which would stop "
+                "gradients at the edge of a stage. Pass use_reentrant=False to checkpoint()."
+            )
+        return tree_map_only(Tensor, _Arrival.apply, passage.received)
+
+    def _check_unchanged(self, passage: Passage, index: int) -> None:
+        if passage.next_block is not None and _versions(passage.output) != passage.versions:
+            raise ConfigError(
+                f"The output of {self.name(index - 1)} is changed in place before the next block, "
+                "where a stage ends. Use an operation that returns a new tensor."
+            )
+
+
+def _versions(output: Any) -> list[int]:
+    return [x._version for x in tensors_in(output) if not x.is_inference()]
+
+
+class _Arrival(torch.autograd.Function):
+    """The same memory, but not a leaf, so that the model may work on it in place."""
+
+    @staticmethod
+    def forward(ctx: Any, received: Tensor) -> Tensor:
+        return received.data
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad

@@ -1,0 +1,150 @@
+"""Following values through one forward pass, to learn what a stage needs and whether it can be cut.
+
+Each storage is labelled with the weights and blocks that its values come from. Unlike the autograd
+graph, this sees through `detach`, `no_grad`, frozen weights and integers. A stage *needs* whatever
+reaches one of its blocks or, on the last stage, anything after them.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from megapar.operators import SHAPE_ONLY, written_by
+from megapar.pipeline.stage import NO_PIPELINE, Stage, tensors_in
+from megapar.placement import Placement, Table
+
+
+class _Skipped(NamedTuple):
+    """The output of a block on an earlier stage, other than the one that is received."""
+
+    skipped: int
+
+
+class _Inside(NamedTuple):
+    """Made inside a block from its input, and not returned by it."""
+
+    block: int
+    inside: bool = True  # Tuples compare by value: this tells it from a _Skipped.
+
+
+_ACTIVATION = "activation"
+_Labels = frozenset[Placement | _Skipped | _Inside | str]
+
+
+class Trace(TorchDispatchMode):
+    """Active during a forward pass of `stage`, and given to it as its watcher."""
+
+    def __init__(self, stage: Stage, table: Table) -> None:
+        super().__init__()
+        self.needed: set[Placement] = set()
+        self.complaint: str | None = None
+        self._stage, self._table = stage, table
+        self._labels: WeakKeyDictionary[Any, _Labels] = WeakKeyDictionary()
+        self._block: int | None = None
+        self._in_epilogue = False
+        for record in table:
+            self._add([record.tensor], frozenset([record]))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        if func.overloadpacket in SHAPE_ONLY or func.is_view:
+            return result
+        labels = self._of(tensors_in((args, kwargs)))
+        # A value that reaches Python, as by `item`, can go anywhere.
+        if self._block is not None or self._in_epilogue or isinstance(result, int | float):
+            self._consume(labels)
+        if self._block is not None:
+            from_input = any(not isinstance(label, Placement) for label in labels)
+            labels = frozenset([_Inside(self._block)] if from_input else [])
+        self._add(tensors_in(result) + written_by(func, args, kwargs), labels)
+        return result
+
+    def skipped(self, index: int, output: Any) -> None:
+        self._add(tensors_in(output), frozenset([_Skipped(index)]))
+
+    def run(self, index: int, call: Callable[[], Any], arguments: Any) -> Any:
+        self._add(tensors_in(arguments), frozenset([_ACTIVATION]))
+        self._block = index
+        output = call()
+        self._consume(self._of(tensors_in(output)))
+        for tensor in _with_storage(tensors_in(output)):
+            self._labels[tensor.untyped_storage()] = frozenset([_ACTIVATION])
+        self._block = None
+        self._check_nothing_kept(index, arguments)
+        self._in_epilogue = index == len(self._stage.blocks) - 1
+        return output
+
+    def finish(self, output: Any) -> None:
+        """Note what the stage sends on, or what the step returned."""
+        tensors = tensors_in(output)
+        self._consume(self._of(tensors))
+        # Kernels that work on raw pointers are invisible above, but not to autograd.
+        self.needed.update(filter(None, map(self._table.of, _leaves(tensors))))
+
+    def _of(self, tensors: Iterable[Tensor]) -> _Labels:
+        found = (self._labels.get(x.untyped_storage(), ()) for x in _with_storage(tensors))
+        return frozenset().union(*found)
+
+    def _add(self, tensors: Iterable[Tensor], labels: _Labels) -> None:
+        for tensor in _with_storage(tensors):
+            self._labels[tensor.untyped_storage()] = labels | self._of([tensor])
+
+    def _consume(self, labels: _Labels) -> None:
+        name = self._stage.name
+        user = "the code after the blocks" if self._block is None else name(self._block)
+        for label in labels:
+            if isinstance(label, Placement):
+                self.needed.add(label)
+            elif isinstance(label, _Skipped):
+                self._complain(
+                    f"The output of {name(label.skipped)} reaches {user} without passing through "
+                    "the blocks in between, as in `x = x + block(x)` or a long skip, but stages "
+                    "pass on one block's output only. Carry the value through the blocks,"
+                )
+            elif isinstance(label, _Inside) and label.block != self._block:
+                self._complain_of_side_channel(label.block, f"which reaches {user}")
+
+    def _check_nothing_kept(self, index: int, arguments: Any) -> None:
+        """Refuse what a later stage might collect, which no trace of that stage could see."""
+        places = {"its arguments": arguments} | dict(_attributes(self._stage.blocks[index]))
+        for place, value in places.items():
+            if _Inside(index) in self._of(x for x in tensors_in(value) if x.grad_fn is not None):
+                self._complain_of_side_channel(index, f"and leaves it in {place}")
+
+    def _complain_of_side_channel(self, index: int, detail: str) -> None:
+        self._complain(
+            f"{self._stage.name(index)} computes a value besides its output (an auxiliary loss, "
+            f"say), {detail}. Stages pass on outputs only, so other stages' would be lost. Return "
+            "it and hand it to the next block, detach it if it is only for display,"
+        )
+
+    def _complain(self, problem: str) -> None:
+        self.complaint = self.complaint or f"{problem} {NO_PIPELINE}"
+
+
+def _with_storage(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
+    return (x for x in tensors if x.layout == torch.strided)
+
+
+def _attributes(block: nn.Module) -> Iterator[tuple[str, Any]]:
+    for path, module in block.named_modules():
+        for name, value in vars(module).items():
+            yield f"its attribute {f'{path}.{name}'.lstrip('.')!r}", value
+
+
+def _leaves(tensors: list[Tensor]) -> Iterator[Tensor]:
+    """Yield the leaves of the autograd graph behind `tensors`."""
+    pending: list[Any] = [x.grad_fn for x in tensors]
+    seen = set()
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            pending += [parent for parent, _ in node.next_functions]
+            if isinstance(leaf := getattr(node, "variable", None), Tensor):
+                yield leaf

@@ -1,0 +1,83 @@
+"""Random numbers that follow from what is being computed, so that no state needs saving.
+
+The engine seeds each microbatch from (seed, step, replica, microbatch). Every later change of
+stream is a function of the generator's current seed alone. Activation checkpointing restores that
+seed with the rest of the state, so recomputation replays the changes without knowing of them.
+"""
+
+import hashlib
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+_SPLIT = 1 << 62  # Set in the seed while each tensor-parallel rank has its own stream.
+_MASK = _SPLIT - 1
+_STRIDE = 0x1E3779B97F4A7C15  # Odd, with its low 32 bits well mixed: the CPU generator uses those.
+
+
+def derive(*parts: int | str) -> int:
+    """Return a seed that depends on `parts` alone, on any machine."""
+    digest = hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little") & _MASK
+
+
+def _generators(device: torch.device) -> list[torch.Generator]:
+    if device.type == "cpu":
+        return [torch.default_generator]
+    accelerator = torch.get_device_module(device)
+    return [torch.default_generator, accelerator.default_generators[device.index]]
+
+
+def _seed_torch(seed: int, device: torch.device) -> None:
+    for generator in _generators(device):
+        generator.manual_seed(seed)
+
+
+def reseed(seed: int, device: torch.device) -> None:
+    """Seed torch, NumPy and Python, since a step or a data set may draw from any of them."""
+    _seed_torch(seed, device)
+    random.seed(seed)
+    np.random.seed(seed & 0xFFFFFFFF)
+
+
+@contextmanager
+def preserved(device: torch.device) -> Iterator[None]:
+    """Leave the caller's generators as they were found."""
+    states = [(generator, generator.get_state()) for generator in _generators(device)]
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        for generator, state in states:
+            generator.set_state(state)
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    with preserved(device):
+        reseed(seed, device)
+        yield
+
+
+def branch(layer: int, device: torch.device) -> None:
+    """Move to the stream of `layer`, so that stages starting from one seed do not repeat it."""
+    _seed_torch(derive(torch.initial_seed(), layer), device)
+
+
+def split(rank: int, device: torch.device) -> None:
+    """Give this tensor-parallel rank its own stream, for activations that it alone holds."""
+    seed = torch.initial_seed()
+    if not seed & _SPLIT:
+        _seed_torch((seed + (rank + 1) * _STRIDE) & _MASK | _SPLIT, device)
+
+
+def join(rank: int, device: torch.device) -> None:
+    """After `split`, move all ranks to one fresh stream, for activations that they share."""
+    seed = torch.initial_seed()
+    if seed & _SPLIT:
+        _seed_torch(derive((seed - (rank + 1) * _STRIDE) & _MASK), device)

@@ -1,0 +1,131 @@
+"""Training under the strategy, and the plain PyTorch loop that it must equal."""
+
+import logging
+import warnings
+from dataclasses import dataclass, field
+from datetime import timedelta
+
+import lightning as L
+import torch
+from torch.utils.data import DataLoader, default_collate
+
+import megapar
+from tests.support.ranks import launch
+
+TOLERANCE = 1e-5
+
+
+@dataclass(frozen=True)
+class Layout:
+    tp: int = 1
+    pp: int = 1
+    dp: int = 1
+
+    @property
+    def ranks(self):
+        return self.tp * self.pp * self.dp
+
+    def __str__(self):
+        return "-".join(f"{axis}{n}" for axis, n in vars(self).items() if n > 1) or "one"
+
+    def launch(self, function, *args, **kwargs):
+        """Return `function(layout, *args)` from each rank."""
+        return launch(self.ranks, function, self, *args, **kwargs)
+
+    def strategy(self, **options):
+        options.setdefault("timeout", timedelta(seconds=60))
+        return megapar.MegatronStrategy(self.tp, self.pp, **options)
+
+    def trainer(self, options=None, **arguments):
+        logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+        warnings.filterwarnings("ignore", module="lightning")
+        defaults = {
+            "accelerator": "cpu",
+            "max_epochs": 1,
+            "logger": False,
+            "enable_checkpointing": False,
+            "enable_progress_bar": False,
+            "enable_model_summary": False,
+            "num_sanity_val_steps": 0,
+        }
+        strategy = self.strategy(**(options or {}))
+        return L.Trainer(strategy=strategy, devices=self.ranks, **defaults | arguments)
+
+    def loader(self, rows, global_batch, **options):
+        return DataLoader(rows, batch_size=global_batch // self.dp, **options)
+
+
+@dataclass
+class History:
+    """One entry for each optimizer step, and the weights at the end."""
+
+    losses: list = field(default_factory=list)
+    gradients: list = field(default_factory=list)
+    norms: list = field(default_factory=list)
+    weights: dict = field(default_factory=dict)
+
+    def assert_equals(self, expected, tolerance=TOLERANCE):
+        assert expected.losses and expected.weights
+        torch.testing.assert_close(vars(self), vars(expected), atol=tolerance, rtol=tolerance)
+
+
+class Recorder(L.Callback):
+    def __init__(self):
+        self.history = History()
+
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        self.history.gradients.append(trainer.strategy.full_gradients())
+        self.history.norms.append(float(trainer.strategy.grad_norm()))
+
+    def on_train_batch_end(self, trainer, *_):
+        self.history.losses.append(float(trainer.callback_metrics["reduced_train_loss"]))
+
+    def on_train_end(self, trainer, module):
+        self.history.weights = trainer.strategy.full_state_dict()
+
+
+def fit(layout, model, loader, options=None, ckpt_path=None, callbacks=(), **arguments):
+    recorder = Recorder()
+    trainer = layout.trainer(options, callbacks=[recorder, *callbacks], **arguments)
+    trainer.fit(model, loader, ckpt_path=ckpt_path)
+    return recorder.history
+
+
+def batches_of(rows, size):
+    return [default_collate(rows[start : start + size]) for start in range(0, len(rows), size)]
+
+
+def reference(model, batches, clip=None, accumulate=1, clip_by_value=None):
+    """Train on whole batches in one process, with nothing but PyTorch."""
+    configured, history = model.configure_optimizers(), History()
+    scheduler = None
+    if isinstance(configured, dict):
+        configured, scheduler = configured["optimizer"], configured["lr_scheduler"]["scheduler"]
+    model.log = lambda *args, **kwargs: None
+    for number, batch in enumerate(batches, 1):
+        loss = model.training_step(batch, number - 1)
+        (loss / accumulate).backward()
+        history.losses.append(loss.item())
+        if number % accumulate and number < len(batches):
+            continue
+        gradients = {n: p.grad.clone() for n, p in model.named_parameters() if p.grad is not None}
+        history.gradients.append(gradients)
+        history.norms.append(float(torch.nn.utils.get_total_norm(gradients.values())))
+        if clip:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), clip)
+        if clip_by_value:
+            torch.nn.utils.clip_grad_value_(model.parameters(), clip_by_value)
+        configured.step()
+        configured.zero_grad()
+        if scheduler:
+            scheduler.step()
+    history.weights = dict(model.state_dict())
+    return history
+
+
+def refusal(function, *args, kind=megapar.ConfigError, **kwargs):
+    """Return the message with which `function` refuses, or None if it does not."""
+    try:
+        function(*args, **kwargs)
+    except kind as error:
+        return str(error)
