@@ -25,7 +25,7 @@ def extension(name: str, folders: list[str]) -> Extension:
     return Extension(
         f"megapar._core.{name}",
         sources=sorted(path for stem in stems for path in glob(f"{stem}.c")),
-        depends=sorted(path for stem in stems for path in glob(f"{stem}.h")),
+        depends=sorted(path for stem in [*stems, "csrc/python/*"] for path in glob(f"{stem}.h")),
         include_dirs=["csrc", ".", numpy.get_include()],
         define_macros=[("_GNU_SOURCE", None), ("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
         extra_compile_args=[*FLAGS, "-Wall", "-Wextra", "-pthread"],

@@ -153,7 +153,7 @@ def _outcome(results: list[Result], weights: list[Tensor], microbatches: list[An
 
 
 def _default_loss_weight(model: nn.Module) -> LossWeight:
-    """The model's own `loss_weight`; else the labels that a Hugging Face head counts, or samples."""
+    """The model's own `loss_weight`, the labels that a Hugging Face head counts, or samples."""
     if callable(own := getattr(model, "loss_weight", None)) and not isinstance(own, nn.Module):
         return own
     heads = [type(module).__name__ for module in model.modules() if hasattr(module, "_tp_plan")]

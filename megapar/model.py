@@ -1,6 +1,6 @@
 """This rank's share of a model: the user's own module, cut in place."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,11 +10,12 @@ from torch import Tensor, nn
 from megapar import rng
 from megapar.distributed.groups import Groups
 from megapar.errors import ConfigError
+from megapar.export import assemble
 from megapar.lazy import Recorder
 from megapar.nn.parallelize import TensorParallel
 from megapar.pipeline import standins
 from megapar.pipeline.stage import Stage
-from megapar.placement import Piece, Placement, Table
+from megapar.placement import Placement, Table
 
 _ATTRIBUTE = "_megapar_share"
 
@@ -113,27 +114,11 @@ class ModelShare:
                 tensor.data = standins.ghost(tensor.shape, tensor.dtype, device)
         self.module.to(device)
 
-    def assemble(self, record: Placement, pieces: Iterable[Piece]) -> Tensor | None:
-        """Join every rank's `pieces` into the whole tensor on rank 0. Others get None."""
-        copies = [Piece(data.to("cpu", copy=True), offset) for data, offset in pieces]
-        gathered = [
-            piece for rank in self.groups.host_world.gather_objects(copies) for piece in rank
-        ]
-        if self.groups.rank != 0:
-            return None
-        dtype = gathered[0].data.dtype if gathered else record.tensor.dtype
-        whole = torch.empty(record.shape, dtype=dtype, device="cpu")
-        for data, offset in gathered:
-            whole[tuple(slice(o, o + n) for o, n in zip(offset, data.shape, strict=True))] = data
-        return whole
-
     def full_state_dict(self) -> dict[str, Tensor]:
-        wholes = {}
-        for record in self.table:
-            gives = self.is_original(record) and self.groups.dp.index == 0
-            wholes[record] = self.assemble(record, record.pieces(self.groups.tp.index) * gives)
-        named = {name: wholes[record] for name, record in self.table.named.items()}
-        return {name: whole for name, whole in named.items() if whole is not None}
+        gives, tp_rank = self.groups.dp.index == 0, self.groups.tp.index
+        pieces = {r: r.pieces(tp_rank) if gives and self.is_original(r) else [] for r in self.table}
+        wholes = assemble(pieces, self.groups.host_world)
+        return {name: wholes[record] for name, record in self.table.named.items() if wholes}
 
     def _check_model(self) -> None:
         outline = [(record.names, record.shape, record.tensor.dtype) for record in self.table]

@@ -70,8 +70,8 @@ class Probe:
             if not (self._share.holds(record) or record.everywhere):
                 trace.complaint = trace.complaint or (
                     f"The step uses {record.name!r} on stage {self._groups.pp.index}, but it lives "
-                    f"on stage {record.stages[0]}. Use each weight only through its own module (for "
-                    f"a penalty on all weights, use the optimizer's weight_decay), {NO_PIPELINE}"
+                    f"on stage {record.stages[0]}. Use each weight only through its own module "
+                    f"(for a penalty on all, use the optimizer's weight_decay), {NO_PIPELINE}"
                 )
         self._groups.refuse_together(trace.complaint)
         self._raise_together(error)

@@ -2,12 +2,13 @@
 
 import functools
 import itertools
+import os
 
 import pytest
 import torch
 
 from tests.support import models
-from tests.support.training import Layout, batches_of, fit, reference
+from tests.support.training import Layout, batches_of, each, fit, reference
 
 LAYOUTS = [
     Layout(dp=2),
@@ -45,26 +46,13 @@ def build(case, seed=0):
     return make(tied, optim)
 
 
-def train_all(layout, transport):
-    """One job trains every case, with a trainer each."""
-    histories = []
-    for case in CASES:
-        options = {"micro_batch_size": 2, "process_group_backend": transport}
-        if case[0] is models.plain:
-            options |= models.PLAIN_OPTIONS
-        rank = layout.trainer(options).global_rank
-        model = build(case, seed=rank)  # Only rank 0 has the reference's weights.
-        loader = layout.loader(ROWS, GLOBAL_BATCH)
-        histories.append(fit(layout, model, loader, options, gradient_clip_val=CLIP))
-    return histories
-
-
-@functools.lru_cache(maxsize=1)
-def trained(layout, transport):
-    try:
-        return layout.launch(train_all, transport, timeout_s=300)
-    except Exception as error:  # Kept, so that the job's other cases do not run it again.
-        return error
+def train(layout, job):
+    transport, case = job
+    options = {"micro_batch_size": 2, "process_group_backend": transport}
+    if case[0] is models.plain:
+        options |= models.PLAIN_OPTIONS
+    model = build(case, seed=int(os.environ["RANK"]))  # Only rank 0 has the reference's weights.
+    return fit(layout, model, layout.loader(ROWS, GLOBAL_BATCH), options, gradient_clip_val=CLIP)
 
 
 @functools.cache
@@ -83,10 +71,7 @@ def name_of(case):
     ids=str,
 )
 def test_equals_one_process(layout, transport, case):
-    ranks = trained(layout, transport)
-    if isinstance(ranks, Exception):
-        raise ranks
-    first, *others = (histories[CASES.index(case)] for histories in ranks)
+    first, *others = each(layout, train, itertools.product([transport], CASES))[transport, case]
     assert min(expected(case).norms) > CLIP  # So clipping shapes the weights.
     first.assert_equals(expected(case))
     for other in others:

@@ -128,7 +128,7 @@ class Restorer:
         if strict and (missing or unexpected):
             raise CheckpointError(
                 f"{self._path} is for another model: it lacks {_some(missing)} and also has "
-                f"{_some(unexpected)}. To load what matches, set strict_loading=False on the module."
+                f"{_some(unexpected)}. To load what matches, set module.strict_loading = False."
             )
         if added:
             raise CheckpointError(

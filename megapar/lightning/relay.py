@@ -27,6 +27,9 @@ from megapar.lightning import internals
 from megapar.nn.logits import SplitLogits
 from megapar.pipeline.executor import Result
 
+# The `sync_dist_group` of merged values, for which the strategy's `reduce` has nothing to do.
+ALREADY_REDUCED = "already reduced"
+
 _LOG_OPTIONS = tuple(inspect.signature(LightningModule.log).parameters)[3:]
 _OURS_TO_SET = ("sync_dist", "sync_dist_group", "batch_size", "rank_zero_only", "enable_graph")
 _REDUCTIONS = {"mean": "mean", "avg": "mean", "sum": "sum", "max": "max", "min": "min"}
@@ -59,7 +62,7 @@ class Relay:
         self._module, self._groups = module, groups
         self._keys: dict[_Key, int] = {}
         self._readings: list[_Reading] = []
-        self._metrics = {m: name for name, m in module.named_modules() if isinstance(m, Metric)}
+        self._metrics = {name: m for name, m in module.named_modules() if isinstance(m, Metric)}
         self._ignored = internals.own_attributes() | {"log"}
         self._speaks = groups.pp.index == groups.pp.size - 1 and groups.tp.index == 0
 
@@ -69,7 +72,7 @@ class Relay:
         """Have `run` call `step` on microbatches. Log what it logged; return what it returned."""
         watch = None
         if self._groups.pp.size > 1:
-            namespaces = [vars(module) for module in (self._module, *self._metrics)]
+            namespaces = [vars(module) for module in (self._module, *self._metrics.values())]
             watch = effects.Watch(namespaces, self._ignored)
         with self._intercepting():
             outcome = run(lambda microbatch: self._result(step, microbatch))
@@ -95,10 +98,8 @@ class Relay:
         batch_size, how = options.get("batch_size"), options.pop("reduce_fx", "mean")
         kept = tuple(sorted(item for item in options.items() if item[0] not in _OURS_TO_SET))
         reduction = _REDUCTIONS.get(getattr(how, "__name__", how).lower())
-        if isinstance(value, Metric) and value in self._metrics:
-            self._readings.append(
-                _Reading(_Key("metric", (name, self._metrics[value]), "", kept), 0)
-            )
+        if attribute := next((path for path, m in self._metrics.items() if m is value), None):
+            self._readings.append(_Reading(_Key("metric", (name, attribute), "sum", kept), 0))
         elif reduction and (isinstance(value, numbers.Real) or _is_scalar(value)):
             value = value.detach().clone() if isinstance(value, Tensor) else value
             self._readings.append(
@@ -142,7 +143,7 @@ class Relay:
         return found
 
     def _agree(self, readings: Mapping[_Key, Any], has_objects: bool) -> tuple[list[_Key], bool]:
-        """Return the keys that some rank has in this step, and whether any has objects to pass on."""
+        """Return the keys that some rank has in this step, and whether any has objects too."""
         host = self._groups.host_world
         while True:
             new = [key for key in readings if key not in self._keys]
@@ -174,7 +175,7 @@ class Relay:
                     values = torch.where(weights > 0, values * weights, 0)
                 sums[i] = torch.stack([values, weights, sizes]).sum(1)
         totals, weights, sizes = self._groups.world.all_reduce(sums).unbind(1)
-        merged = {"sum": totals, "mean": torch.where(weights > 0, totals / weights, 0), "": totals}
+        merged = {"sum": totals, "mean": torch.where(weights > 0, totals / weights, 0)}
         if any(key.reduction in ("max", "min") for key in keys):
             merged["max"] = self._groups.world.all_reduce(peaks, ReduceOp.MAX)
             merged["min"] = -peaks
@@ -204,9 +205,10 @@ class Relay:
             if key.kind == "returned":
                 output[key.name] = value
             elif key.kind == "logged":
+                options |= {"sync_dist": True, "sync_dist_group": ALREADY_REDUCED}
                 log(key.name, value, reduce_fx=key.reduction, batch_size=batch_size, **options)
             else:
-                self._log_metric(*key.name, options)
+                self._log_metric(key.name[0], key.name[1], options)
         return output.get(None) if None in output or not output else output
 
     def _log_metric(self, name: str, attribute: str, options: dict[str, Any]) -> None:
@@ -216,13 +218,12 @@ class Relay:
                 f"The value of the metric {name!r} at each step is that of one microbatch. Its "
                 "value over the epoch is exact; log it with on_step=False, on_epoch=True."
             )
-        metric: Any = self._module.get_submodule(attribute)
-        self._module.log(name, metric, **options)
+        self._module.log(name, self._metrics[attribute], **options)
 
     @contextmanager
     def metrics_by_replica(self) -> Iterator[None]:
         """Have torchmetrics count each replica once, and not once for each of its ranks."""
-        unset = [metric for metric in self._metrics if metric.process_group is None]
+        unset = [metric for metric in self._metrics.values() if metric.process_group is None]
         for metric in unset:
             metric.process_group = self._groups.dp.raw
         try:

@@ -23,6 +23,7 @@ from megapar.errors import ConfigError
 from megapar.lazy import Recorder
 from megapar.lightning import checkpoints, world
 from megapar.lightning.arguments import check_arguments, check_trainer
+from megapar.lightning.relay import ALREADY_REDUCED
 from megapar.lightning.run import Run, RunOptions
 from megapar.model import Cuts
 from megapar.topology import Topology
@@ -285,6 +286,8 @@ class MegatronStrategy(DDPStrategy):
     # Agreement between ranks. Values are combined over replicas, and decisions over all ranks.
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        if group == ALREADY_REDUCED:
+            return tensor
         return super().reduce(tensor, self._or_replicas(group), reduce_op)
 
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:

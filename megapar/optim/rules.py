@@ -31,8 +31,9 @@ class Rule:
             betas, eps = (group["momentum"], group["dampening"]), 0.0
         else:
             betas, eps = group["betas"], group["eps"]
-        numbers = map(float, (group["lr"], group["weight_decay"], *betas, eps))
-        return Hyper(*numbers, step, group.get("nesterov", False), group["maximize"])  # type: ignore[call-arg]
+        lr, decay, beta1, beta2 = map(float, (group["lr"], group["weight_decay"], *betas))
+        nesterov, maximize = group.get("nesterov", False), group["maximize"]
+        return Hyper(lr, decay, beta1, beta2, float(eps), step, nesterov, maximize)
 
 
 ADAM = Rule("ADAM", ("exp_avg", "exp_avg_sq"))

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.distributed import ReduceOp
 
 from megapar.errors import ConfigError
+from megapar.export import assemble
 from megapar.gradients import Sink, slot_of
 from megapar.model import ModelShare
 from megapar.nn.linear import fused_weight_gradients
@@ -118,12 +119,8 @@ class ShardedOptimizer:
         for buffers, segment in self._segments():
             if self._share.is_original(segment.record):
                 pieces[segment.record] += buffers.pieces(segment, buffers.grad[segment.flat])
-        wholes = {
-            record.name: self._share.assemble(record, pieces[record])
-            for record in self.records
-            if self.sink.touched[record.index]
-        }
-        return {name: whole for name, whole in wholes.items() if whole is not None}
+        touched = {record: own for record, own in pieces.items() if self.sink.touched[record.index]}
+        return {r.name: whole for r, whole in assemble(touched, self._groups.host_world).items()}
 
     def _segments(self) -> Iterator[tuple[FlatBuffers, Segment]]:
         return ((buffers, segment) for buffers, _ in self._shards for segment in buffers.segments)

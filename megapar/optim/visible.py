@@ -35,7 +35,7 @@ class _Elsewhere(Tensor):
         return "<a gradient that is divided among ranks>"
 
     @classmethod
-    def __torch_dispatch__(cls, *_: Any, **__: Any) -> NoReturn:  # type: ignore[override]
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> NoReturn:
         _refuse()
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]

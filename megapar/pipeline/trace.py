@@ -68,14 +68,16 @@ class Trace(TorchDispatchMode):
         self._add(tensors_in(output), frozenset([_Skipped(index)]))
 
     def run(self, index: int, call: Callable[[], Any], arguments: Any) -> Any:
-        self._add(tensors_in(arguments), frozenset([_ACTIVATION]))
+        given = tensors_in(arguments)
+        self._add(given, frozenset([_ACTIVATION]))
         self._block = index
         output = call()
         self._consume(self._of(tensors_in(output)))
         for tensor in _with_storage(tensors_in(output)):
             self._labels[tensor.untyped_storage()] = frozenset([_ACTIVATION])
         self._block = None
-        self._check_nothing_kept(index, arguments)
+        added = [x for x in tensors_in(arguments) if not any(x is old for old in given)]
+        self._check_nothing_kept(index, added)
         self._in_epilogue = index == len(self._stage.blocks) - 1
         return output
 
@@ -109,9 +111,9 @@ class Trace(TorchDispatchMode):
             elif isinstance(label, _Inside) and label.block != self._block:
                 self._complain_of_side_channel(label.block, f"which reaches {user}")
 
-    def _check_nothing_kept(self, index: int, arguments: Any) -> None:
+    def _check_nothing_kept(self, index: int, added: list[Tensor]) -> None:
         """Refuse what a later stage might collect, which no trace of that stage could see."""
-        places = {"its arguments": arguments} | dict(_attributes(self._stage.blocks[index]))
+        places = {"its arguments": added} | dict(_attributes(self._stage.blocks[index]))
         for place, value in places.items():
             if _Inside(index) in self._of(x for x in tensors_in(value) if x.grad_fn is not None):
                 self._complain_of_side_channel(index, f"and leaves it in {place}")

@@ -81,6 +81,6 @@ def _main(pipe, setting, function, args, kwargs):
             torch.distributed.init_process_group(backend, timeout=timedelta(seconds=timeout_s))
         reply = pickle.dumps((True, function(*args, **kwargs)))
     except BaseException:
-        reply = pickle.dumps((False, traceback.format_exc()))
+        reply = pickle.dumps((False, traceback.format_exc(limit=-6)))
     pipe.send_bytes(reply)
     pipe.poll(None)

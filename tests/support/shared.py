@@ -1,4 +1,4 @@
-"""Reference data made by other projects. It lies beside the checkout, and may be absent."""
+"""Test data: our own fixtures, and results of other projects that may lie beside the checkout."""
 
 import json
 from pathlib import Path
@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 VECTORS = Path(__file__).resolve().parents[3] / "shared" / "vectors"
+FIXTURES = Path(__file__).resolve().parents[1] / "fixtures"
 
 
 def vectors(name):

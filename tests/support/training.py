@@ -1,5 +1,6 @@
 """Training under the strategy, and the plain PyTorch loop that it must equal."""
 
+import functools
 import logging
 import warnings
 from dataclasses import dataclass, field
@@ -10,7 +11,7 @@ import torch
 from torch.utils.data import DataLoader, default_collate
 
 import megapar
-from tests.support.ranks import launch
+from tests.support.ranks import RankError, launch
 
 TOLERANCE = 1e-5
 
@@ -129,3 +130,31 @@ def refusal(function, *args, kind=megapar.ConfigError, **kwargs):
         function(*args, **kwargs)
     except kind as error:
         return str(error)
+
+
+def each(layout, function, names):
+    """Return {name: [each rank's `function(layout, name)`]}, from one job that is run once."""
+    outcome = _job(layout, function, tuple(names))
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome
+
+
+@functools.lru_cache(maxsize=4)
+def _job(layout, function, names):
+    try:
+        ranks = layout.launch(_in_turn, function, names, timeout_s=300)
+    except RankError as error:  # Kept, so that the job's other tests do not run it again.
+        return error
+    return dict(zip(names, zip(*ranks, strict=True), strict=True))
+
+
+def _in_turn(layout, function, names):
+    results = []
+    for name in names:
+        try:
+            results.append(function(layout, name))
+        except Exception as error:
+            error.add_note(f"in the case {name!r}")
+            raise
+    return results

@@ -1,0 +1,75 @@
+"""The undocumented names of Lightning that we use still mean what they did."""
+
+import lightning as L
+import torch
+from torch.utils.data import DataLoader
+
+from megapar.lightning import internals
+
+
+class Watcher(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(1, 1)
+        self.positions, self.sources, self.hooks = [], [], []
+
+    def training_step(self, batch):
+        trainer = self.trainer
+        self.positions.append(
+            (internals.training_batch_number(trainer), internals.epoch_is_over(trainer))
+        )
+        return self.layer(batch).sum()
+
+    def validation_step(self, batch, batch_idx, dataloader_idx):
+        self.sources.append(internals.loaders_of_batch(self.trainer, dataloader_idx))
+
+    def on_before_optimizer_step(self, optimizer):
+        self.hooks.append("before")
+
+    def configure_gradient_clipping(self, *args, **kwargs):
+        self.hooks.append("clip")
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters())
+
+
+def trainer(**arguments):
+    return L.Trainer(
+        accelerator="cpu", barebones=True, max_epochs=2, limit_train_batches=2, **arguments
+    )
+
+
+def loader(count):
+    return DataLoader(torch.ones(count, 1))
+
+
+def test_training_batch_number_and_epoch_is_over():
+    model = Watcher()
+    trainer().fit(model, loader(3))
+    assert model.positions == [(0, False), (1, True), (2, False), (3, True)]
+
+
+def test_loaders_of_batch():
+    model, loaders = Watcher(), [loader(1), loader(1)]
+    trainer().validate(model, loaders, verbose=False)
+    assert model.sources == [loaders[:1], loaders[1:]]
+
+
+def test_before_optimizer_step():
+    model, fitted = Watcher(), trainer()
+    fitted.fit(model, loader(1))
+    model.hooks.clear()
+    internals.before_optimizer_step(fitted, fitted.optimizers[0])
+    assert model.hooks == ["before", "clip"]
+
+
+def test_swap_sampler_injection():
+    for enabled in (True, False):
+        made = trainer(use_distributed_sampler=enabled)
+        assert internals.swap_sampler_injection(made, not enabled) is enabled
+        assert internals.swap_sampler_injection(made, enabled) is not enabled
+
+
+def test_own_attributes():
+    ours = set(vars(Watcher())) - internals.own_attributes()
+    assert ours == {"positions", "sources", "hooks", "_buffers"}
