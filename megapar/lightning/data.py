@@ -53,7 +53,7 @@ class Feed(ABC):
     def __init__(self, source: Any, setting: Setting) -> None:
         self.source, self._setting, self._dp = source, setting, setting.groups.host_dp
         self._pass, self._consumed = setting.first_pass or 0, 0
-        self._resuming = False
+        self._resumed_from: dict[str, Any] | None = None
         self._tickets: deque[Ticket] = deque()
 
     def __getattr__(self, name: str) -> Any:
@@ -77,14 +77,17 @@ class Feed(ABC):
             "pass": self._pass + over,
             "consumed_samples": 0 if over else self._consumed,
             "replicas": self._dp.size,
+            "global_order": self._has_global_order(),
             "batches": self._length(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._pass, self._consumed, self._resuming = state["pass"], state["consumed_samples"], True
-        if not self._consumed:
-            return
-        if state["replicas"] != self._dp.size and not self._has_global_order():
+        self._pass, self._consumed = state["pass"], state["consumed_samples"]
+        self._resumed_from = state
+
+    def _warn_if_inexact(self, state: dict[str, Any]) -> None:
+        portable = state["global_order"] and self._has_global_order()
+        if state["replicas"] != self._dp.size and not portable:
             rank_zero_warn(
                 f"The checkpoint's place in the data cannot be carried from {state['replicas']} "
                 f"replicas to {self._dp.size}, because each replica's loader picks its own "
@@ -99,12 +102,15 @@ class Feed(ABC):
             )
 
     def _run(self) -> Iterator[Any]:
+        resumed_from, self._resumed_from = self._resumed_from, None
         if self._setting.first_pass is None:
             self._consumed = 0
-        elif self._consumed and not self._resuming:
+        elif self._consumed and resumed_from is None:
             self._pass, self._consumed = self._pass + 1, 0
-        self._resuming = False
-        yield from self._batches(skip=self._consumed)
+        remaining = self._batches(skip=self._consumed)
+        if resumed_from and self._consumed:
+            self._warn_if_inexact(resumed_from)
+        yield from remaining
 
     def _seeded(self, items: Iterable[Any], *key: int | str, start: int = 0) -> Iterator[Any]:
         """Iterate with a seed for each item, so that the ranks of a replica all draw the same."""
@@ -132,7 +138,7 @@ class Feed(ABC):
 
     @abstractmethod
     def _batches(self, skip: int) -> Iterator[Any]:
-        """Yield this replica's batches after `skip` samples, with a ticket queued for each."""
+        """Return this replica's batches after `skip` samples, with a ticket queued for each."""
 
 
 class _IndexedFeed(Feed):
@@ -232,21 +238,22 @@ class _StreamFeed(Feed):
         super().__init__(source, setting)
         self._deals: bool | None = None if setting.may_deal and self._dp.size > 1 else False
         self._sized: int | None = None
+        self._peeked: dict[int, Iterator[Any]] = {}  # By pass. It may be readable only once.
 
     def __len__(self) -> int:
         if self._sized is None:
             length = len(self.source)
             if self._deals is None:
-                self._stream()
+                self._peeked = {self._pass: self._stream()}
             longest = max(self._dp.all_gather_objects(length))
             self._sized = -(-length // self._dp.size) if self._deals else longest
         return self._sized
 
     def _has_global_order(self) -> bool:
-        return self._deals is not False or (self._setting.may_deal and self._dp.size == 1)
+        return bool(self._deals) or self._dp.size == 1
 
     def _stream(self) -> Iterator[Any]:
-        stream = self._seeded(self.source, "stream")
+        stream = self._peeked.pop(self._pass, None) or self._seeded(self.source, "stream")
         if self._deals is not None:
             return stream
         first = list(itertools.islice(stream, 1))
@@ -257,7 +264,11 @@ class _StreamFeed(Feed):
     def _batches(self, skip: int) -> Iterator[Any]:
         stream = self._stream()
         count = self._dp.size if self._deals else 1
-        stream = _after(skip * count // self._dp.size, stream, batches.count_samples)
+        return self._deal(
+            _after(skip * count // self._dp.size, stream, batches.count_samples), count
+        )
+
+    def _deal(self, stream: Iterator[Any], count: int) -> Iterator[Any]:
         index, spare = self._dp.index % count, None
         while True:
             hands = list(itertools.islice(stream, count))
