@@ -1,7 +1,7 @@
 """The gradient sink: where every gradient goes, whether autograd or one of our layers made it.
 
 A producer acquires a parameter's buffer, adds to it, and reports it ready. `parameter.grad` is
-only a way station, so `zero_grad` loses nothing.
+set only while microbatches run, so the `zero_grad` that Lightning calls after them loses nothing.
 """
 
 from collections.abc import Iterator
@@ -27,16 +27,17 @@ class Slot:
 
     def acquire(self) -> Tensor | None:
         """Return the buffer, or None if this backward pass is the model's own business."""
-        return self.buffer if self.sink.is_open else None
+        return self.buffer if self.sink.in_backward else None
 
     def ready(self) -> None:
         self.sink.touched[self.index] = True
 
     def collect(self, parameter: Tensor) -> None:
-        if parameter.grad is not None:
+        """Take a gradient that autograd could not add to the buffer itself."""
+        if parameter.grad is not None and parameter.grad is not self.buffer:
             self.buffer.add_(parameter.grad)
-            parameter.grad = None
             self.ready()
+        parameter.grad = None
 
 
 def slot_of(parameter: Tensor) -> Slot | None:
@@ -48,28 +49,48 @@ class Sink:
 
     def __init__(self, records: int) -> None:
         self.touched = np.zeros(records, np.uint8)  # By record: has it had a gradient this step?
-        self.is_open = False
-        self._attached: list[tuple[Tensor, RemovableHandle]] = []
+        self.in_backward = False
+        self._direct: list[tuple[Tensor, Slot]] = []
+        self._hooked: list[tuple[Tensor, RemovableHandle]] = []
 
     def attach(self, record: Placement, buffer: Tensor) -> None:
-        parameter, slot = record.tensor, Slot(self, record.index, buffer)
+        # `data` has a version counter of its own, which tells when autograd has added to it.
+        parameter, slot = record.tensor, Slot(self, record.index, buffer.data)
         setattr(parameter, _ATTRIBUTE, slot)
         parameter.grad = None
-        hook = parameter.register_post_accumulate_grad_hook(slot.collect)
-        self._attached.append((parameter, hook))
+        if parameter.dtype == buffer.dtype:
+            self._direct.append((parameter, slot))
+        else:
+            hook = parameter.register_post_accumulate_grad_hook(slot.collect)
+            self._hooked.append((parameter, hook))
 
     def detach(self) -> None:
         """Leave the parameters as plain PyTorch ones."""
-        for parameter, hook in self._attached:
+        for _, hook in self._hooked:
             hook.remove()
+        for parameter, _ in (*self._direct, *self._hooked):
             delattr(parameter, _ATTRIBUTE)
-        self._attached.clear()
+        self._direct, self._hooked = [], []
 
     @contextmanager
-    def opened(self) -> Iterator[None]:
-        """Mark the engine's backward pass, as opposed to a `torch.autograd.grad` in a step."""
-        self.is_open = True
+    def collecting(self) -> Iterator[None]:
+        """Have autograd add straight into the buffers, with no call into Python."""
+        versions = [slot.buffer._version for _, slot in self._direct]
+        for parameter, slot in self._direct:
+            parameter.grad = slot.buffer
         try:
             yield
         finally:
-            self.is_open = False
+            for (parameter, slot), version in zip(self._direct, versions, strict=True):
+                if slot.buffer._version != version:
+                    slot.ready()
+                slot.collect(parameter)
+
+    @contextmanager
+    def backward(self) -> Iterator[None]:
+        """Mark the engine's backward pass, as opposed to a `torch.autograd.grad` in a step."""
+        self.in_backward = True
+        try:
+            yield
+        finally:
+            self.in_backward = False

@@ -33,6 +33,7 @@ ALREADY_REDUCED = "already reduced"
 _LOG_OPTIONS = tuple(inspect.signature(LightningModule.log).parameters)[3:]
 _OURS_TO_SET = ("sync_dist", "sync_dist_group", "batch_size", "rank_zero_only", "enable_graph")
 _REDUCTIONS = {"mean": "mean", "avg": "mean", "sum": "sum", "max": "max", "min": "min"}
+_SIGNS = {"max": 1, "min": -1}  # Both are reduced as a maximum.
 
 
 class _Key(NamedTuple):
@@ -64,6 +65,9 @@ class Relay:
         self._readings: list[_Reading] = []
         self._metrics = {name: m for name, m in module.named_modules() if isinstance(m, Metric)}
         self._ignored = internals.own_attributes() | {"log"}
+        # The tally of a rank that has none: for a sum, and for a maximum.
+        nothing = torch.tensor([[0, 0, 0], [-torch.inf, 0, 0]], dtype=torch.float64)
+        self._nothing = nothing.to(groups.device).unbind()
         self._speaks = groups.pp.index == groups.pp.size - 1 and groups.tp.index == 0
 
     def around(
@@ -78,12 +82,12 @@ class Relay:
             outcome = run(lambda microbatch: self._result(step, microbatch))
         rest = _joined([result.extras.rest for result in outcome.results])
         changes = watch.changes() if watch and outcome.results else []
-        readings = self._by_key(outcome)
-        present, has_objects = self._agree(readings, rest is not None or bool(changes))
+        tallies = self._tally(outcome)  # While earlier stages finish their backward passes.
+        present, has_objects = self._agree(tallies, rest is not None or bool(changes))
         if watch and has_objects:
             rest, changes = self._from_last_stage((rest, changes))
             watch.apply(changes)
-        return self._deliver(present, self._reduce(present, readings), rest)
+        return self._deliver(present, self._reduce(present, tallies), rest)
 
     @contextmanager
     def _intercepting(self) -> Iterator[None]:
@@ -114,7 +118,7 @@ class Relay:
 
     def _result(self, step: Callable[[Any], Any], microbatch: Any) -> Result:
         self._readings = readings = []
-        output = tree_map_only(SplitLogits, SplitLogits.gather, step(microbatch))
+        output = step(microbatch)
         named = output if isinstance(output, Mapping) else {None: output}
         loss: Any = named.get("loss", named.get(None))
         rest = {}
@@ -132,15 +136,23 @@ class Relay:
                 rest[name] = tree_map(_portable, value)
         return Result(loss.reshape(()) if is_training else None, _Extras(readings, rest or None))
 
-    def _by_key(self, outcome: Outcome) -> dict[_Key, list[tuple[Any, Any, Any]]]:
-        """Return (value, weight, batch size) of each reading, on the rank that speaks for them."""
+    def _tally(self, outcome: Outcome) -> dict[_Key, Tensor]:
+        """Return this replica's [total, weight, batch size] of each key, on one of its ranks."""
         found: dict[_Key, list[tuple[Any, Any, Any]]] = {}
         microbatches = zip(outcome.results, outcome.weights, outcome.samples, strict=True)
         for result, weight, samples in microbatches if self._speaks else ():
             for key, value, batch_size in result.extras.readings:
                 size = samples if batch_size is None else batch_size
                 found.setdefault(key, []).append((value, weight, size))
-        return found
+        tallies = {}
+        for key, readings in found.items():
+            values, weights, sizes = map(self._stack, zip(*readings, strict=True))
+            if key.reduction == "mean":  # A mean over nothing may be NaN, and counts for nothing.
+                values = torch.where(weights > 0, values * weights, 0)
+            tallies[key] = torch.stack([values, weights, sizes]).sum(1)
+            if key.reduction in _SIGNS:
+                tallies[key][0] = (_SIGNS[key.reduction] * values).max()
+        return tallies
 
     def _agree(self, readings: Mapping[_Key, Any], has_objects: bool) -> tuple[list[_Key], bool]:
         """Return the keys that some rank has in this step, and whether any has objects too."""
@@ -157,35 +169,30 @@ class Relay:
                     self._keys.setdefault(key, len(self._keys))
 
     def _reduce(
-        self, keys: list[_Key], readings: Mapping[_Key, list[tuple[Any, Any, Any]]]
+        self, keys: list[_Key], tallies: Mapping[_Key, Tensor]
     ) -> list[tuple[Tensor, Tensor]]:
-        """Return each key's value and batch size over all microbatches and replicas."""
+        """Return each key's value and batch size over all replicas."""
         if not keys:
             return []
-        sums = torch.zeros(len(keys), 3, dtype=torch.float64, device=self._groups.device)
-        peaks = torch.full_like(sums[:, 0], -torch.inf)
-        for i, key in enumerate(keys):
-            if key in readings:
-                values, weights, sizes = map(self._stack, zip(*readings[key], strict=True))
-                if key.reduction in ("max", "min"):
-                    peaks[i] = (values if key.reduction == "max" else -values).max()
-                elif (
-                    key.reduction == "mean"
-                ):  # A mean over nothing may be NaN, and counts for nothing.
-                    values = torch.where(weights > 0, values * weights, 0)
-                sums[i] = torch.stack([values, weights, sizes]).sum(1)
-        totals, weights, sizes = self._groups.world.all_reduce(sums).unbind(1)
+        world, dtype = (
+            self._groups.world,
+            torch.promote_types(torch.get_default_dtype(), torch.float32),
+        )
+        rows = [tallies.get(key, self._nothing[key.reduction in _SIGNS]) for key in keys]
+        table = torch.stack(rows)
+        peaks = table[:, 0].clone() if any(key.reduction in _SIGNS for key in keys) else None
+        totals, weights, sizes = world.all_reduce(table).unbind(1)
         merged = {"sum": totals, "mean": torch.where(weights > 0, totals / weights, 0)}
-        if any(key.reduction in ("max", "min") for key in keys):
-            merged["max"] = self._groups.world.all_reduce(peaks, ReduceOp.MAX)
-            merged["min"] = -peaks
-        dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
+        if peaks is not None:
+            merged |= {"max": world.all_reduce(peaks, ReduceOp.MAX), "min": -peaks}
         return [(merged[k.reduction][i].to(dtype), sizes[i].to(dtype)) for i, k in enumerate(keys)]
 
     def _stack(self, values: tuple[Any, ...]) -> Tensor:
         device = self._groups.device
         if all(isinstance(value, Tensor) for value in values):
-            return torch.stack([value.reshape(()) for value in values]).to(device, torch.float64)
+            return torch.stack([x.squeeze() if x.ndim else x for x in values]).to(
+                device, torch.float64
+            )
         on_host = torch.tensor(list(map(float, values)), dtype=torch.float64, device="cpu")
         return on_host.to(device, non_blocking=True)
 
@@ -252,6 +259,8 @@ def _is_scalar(value: Any) -> Any:
 
 
 def _portable(leaf: Any) -> Any:
+    if isinstance(leaf, SplitLogits):
+        leaf = leaf.gather()
     if isinstance(leaf, Tensor):
         return leaf.detach()
     return leaf if effects.is_plain(leaf) else None

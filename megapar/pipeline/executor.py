@@ -52,7 +52,10 @@ class Executor:
         """
         name = "forward-only" if backward is None else "1f1b"
         run = _Run(self, step, microbatches, seeds, backward)
-        with rng.preserved(self.groups.device):
+        with (
+            rng.preserved(self.groups.device),
+            backward[0].collecting() if backward else nullcontext(),
+        ):
             schedule = _schedule(name, self.groups.pp.size, len(microbatches))
             schedule._run(self.groups.pp.index, run.handlers())
         self.link.flush()
@@ -148,7 +151,7 @@ class _Run:
         passage, stage = self._passages.pop(index), self._executor.stage
         roots, gradients = self._roots.pop(index), self._gradients.pop(index, None)
         if roots:  # A stage that is frozen, as is all before it, has none.
-            with self._backward[0].opened(), stage.holding(passage) if stage else nullcontext():
+            with self._backward[0].backward(), stage.holding(passage) if stage else nullcontext():
                 torch.autograd.backward(roots, gradients)
         if not self._executor.is_first:
             self._outgoing[index] = [

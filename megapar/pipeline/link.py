@@ -12,10 +12,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils._pytree import tree_map, tree_map_only
+from torch.utils._pytree import tree_map
 
 from megapar.distributed.groups import Groups
 from megapar.errors import ConfigError
+from megapar.pipeline.stage import map_leaves
 
 _SAME, _FAILED = 0, -1
 
@@ -53,7 +54,7 @@ class Link:
 
     def send(self, output: Any, tensors: list[Tensor], peer: int) -> None:
         """Send `output`, whose tensors are `tensors`."""
-        form = tree_map(_describe, output)
+        form = _describe(output) if isinstance(output, Tensor) else tree_map(_describe, output)
         if form == self._last_sent and form is not None:
             self._send_header(_SAME, peer)
         else:
@@ -81,7 +82,7 @@ class Link:
             tensor = self.receive_tensor(form.shape, form.dtype, peer)
             return tensor.requires_grad_(form.requires_grad)
 
-        return tree_map_only(_Form, fetch, self._last_received)
+        return map_leaves(_Form, fetch, self._last_received)
 
     def send_tensors(self, tensors: list[Tensor], peer: int) -> None:
         for tensor in tensors:

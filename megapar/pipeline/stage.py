@@ -24,7 +24,14 @@ NO_PIPELINE = "or use pipeline_model_parallel_size=1."
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
+    if isinstance(tree, Tensor):
+        return [tree]
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def map_leaves(kind: type, function: Callable[[Any], Any], tree: Any) -> Any:
+    """`tree_map_only`, quick for the usual tree of one leaf."""
+    return function(tree) if isinstance(tree, kind) else tree_map_only(kind, function, tree)
 
 
 class Watcher(Protocol):
@@ -155,7 +162,7 @@ class Stage:
     def _skip(self, passage: Passage, index: int) -> Any:
         # Not the received tensors themselves: code between blocks may work on these in place.
         if passage.placeholder is None or passage.watcher is not None:
-            passage.placeholder = tree_map_only(
+            passage.placeholder = map_leaves(
                 Tensor, lambda x: junk(x.shape, x.dtype, x.device), passage.received
             )
         if passage.watcher is not None:
@@ -170,7 +177,7 @@ class Stage:
                 f"{self.name(index)} is called under reentrant checkpointing, which would stop "
                 "gradients at the edge of a stage. Pass use_reentrant=False to checkpoint()."
             )
-        return tree_map_only(Tensor, _Arrival.apply, passage.received)
+        return map_leaves(Tensor, _Arrival.apply, passage.received)
 
     def _check_unchanged(self, passage: Passage, index: int) -> None:
         if passage.next_block is not None and _versions(passage.output) != passage.versions:

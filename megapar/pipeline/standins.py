@@ -32,7 +32,7 @@ def skip_work(layer: nn.Module) -> None:
 
 
 def _embedding_shape(layer: nn.Embedding, input: Tensor) -> Tensor:
-    return _from_ghost(layer.weight, input, (*input.shape, layer.embedding_dim), layer.weight.dtype)
+    return _from_ghost(layer.weight, (*input.shape, layer.embedding_dim), layer.weight.dtype)
 
 
 def _linear_shape(layer: Any, input: Tensor) -> Tensor:
@@ -41,10 +41,14 @@ def _linear_shape(layer: Any, input: Tensor) -> Tensor:
         width = layer.split.share(layer.region.group.index)
     if torch.is_autocast_enabled(input.device.type):
         dtype = torch.get_autocast_dtype(input.device.type)
-    return _from_ghost(layer.weight, input, (*input.shape[:-1], width), dtype)
+    return _from_ghost(layer.weight, (*input.shape[:-1], width), dtype)
 
 
-def _from_ghost(weight: Tensor, x: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    # Computed from both operands, so that the probe sees where their values would have gone.
-    nan = weight.detach()[0, 0] + x.detach()[..., :0].sum()
-    return nan.to(dtype).expand(shape).contiguous()
+def _from_ghost(weight: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    # Computed from the weight, so that the trace sees where its values would have gone.
+    return (
+        weight.detach()
+        .as_strided(shape, (0,) * len(shape))
+        .to(dtype)
+        .clone(memory_format=torch.contiguous_format)
+    )
