@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
@@ -42,6 +43,21 @@ class Slot:
 
 def slot_of(parameter: Tensor) -> Slot | None:
     return getattr(parameter, _ATTRIBUTE, None)
+
+
+def fusable_slot(weight: Tensor) -> Slot | None:
+    """Return the slot of `weight` if a layer of ours may fill it without autograd's help."""
+    slot = slot_of(weight)
+    may = (
+        slot is not None
+        and weight.requires_grad
+        and torch.is_grad_enabled()
+        and weight.dtype == slot.buffer.dtype
+        and not torch.is_autocast_enabled(weight.device.type)
+        and not weight._backward_hooks  # They expect to see the gradient.
+        and not torch.compiler.is_compiling()
+    )
+    return slot if may else None
 
 
 class Sink:

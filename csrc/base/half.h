@@ -31,7 +31,8 @@ static inline float mp_from_float16(uint16_t half) {
     uint32_t sign = (uint32_t)(half & 0x8000U) << 16;
     uint32_t magnitude = half & 0x7fffU;
     if (magnitude >= 0x7c00U) return mp_bits_float(sign | 0x7f800000U | (magnitude << 13));
-    if (magnitude < 0x0400U) return mp_bits_float(sign | mp_float_bits((float)magnitude * 0x1p-24F));
+    if (magnitude < 0x0400U)
+        return mp_bits_float(sign | mp_float_bits((float)magnitude * 0x1p-24F));
     return mp_bits_float(sign | ((magnitude << 13) + ((127U - 15U) << 23)));
 }
 

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "kernels/kernels.h"
+#include "kernels/rms_norm.h"
 
 enum { RANGE_COLUMNS = 2, SEGMENT_COLUMNS = 3, HYPER_COLUMNS = 8 };
 _Static_assert(sizeof(mp_range) == RANGE_COLUMNS * sizeof(int64_t), "a range is a row");
@@ -104,7 +105,36 @@ static PyObject *step(PyObject *Py_UNUSED(module), PyObject *args, PyObject *kwa
     return result;
 }
 
+static PyObject *rms_norm(PyObject *Py_UNUSED(module), PyObject *args) {
+    mp_buffer x, weight, y;
+    float eps;
+    if (!PyArg_ParseTuple(args, "O&O&fO&:rms_norm", to_buffer, &x, to_buffer, &weight, &eps,
+                          to_buffer, &y))
+        return NULL;
+    mp_error err;
+    PyThreadState *thread = PyEval_SaveThread();
+    mp_status status = mp_cpu_rms_norm(&x, &weight, eps, &y, &err);
+    PyEval_RestoreThread(thread);
+    return status ? mp_py_raise(status, &err, "ConfigError") : Py_NewRef(Py_None);
+}
+
+static PyObject *rms_norm_backward(PyObject *Py_UNUSED(module), PyObject *args) {
+    mp_buffer x, weight, grad_y, grad_x, grad_weight;
+    float eps;
+    if (!PyArg_ParseTuple(args, "O&O&fO&O&O&:rms_norm_backward", to_buffer, &x, to_buffer, &weight,
+                          &eps, to_buffer, &grad_y, to_buffer, &grad_x, to_buffer, &grad_weight))
+        return NULL;
+    mp_error err;
+    PyThreadState *thread = PyEval_SaveThread();
+    mp_status status =
+        mp_cpu_rms_norm_backward(&x, &weight, eps, &grad_y, &grad_x, &grad_weight, &err);
+    PyEval_RestoreThread(thread);
+    return status ? mp_py_raise(status, &err, "ConfigError") : Py_NewRef(Py_None);
+}
+
 static PyMethodDef methods[] = {
+    {"rms_norm", rms_norm, METH_VARARGS, "Normalise rows."},
+    {"rms_norm_backward", rms_norm_backward, METH_VARARGS, "The gradients of rms_norm."},
     {"isas", isas, METH_NOARGS, "The instruction sets that this CPU can run, the best first."},
     {"sum_squares", (PyCFunction)(void (*)(void))sum_squares, METH_VARARGS | METH_KEYWORDS,
      "The sum of the squares of some ranges of a tensor."},
@@ -116,7 +146,7 @@ static PyMethodDef methods[] = {
 static PyModuleDef definition = {
     PyModuleDef_HEAD_INIT,
     .m_name = "megapar._core.kernels",
-    .m_doc = "The optimizer's CPU kernels.",
+    .m_doc = "The CPU kernels.",
     .m_methods = methods,
 };
 

@@ -34,3 +34,11 @@ def step(
     `hyper` is (lr, weight_decay, beta1 or momentum, beta2 or dampening, eps, step, nesterov,
     maximize), where step counts from 1.
     """
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float, y: Tensor, /) -> None:
+    """Write the normalised rows of `x` to `y`."""
+
+def rms_norm_backward(
+    x: Tensor, weight: Tensor, eps: float, grad_y: Tensor, grad_x: Tensor, grad_weight: Tensor, /
+) -> None:
+    """Write `grad_x`, and add to `grad_weight`."""

@@ -3,38 +3,23 @@
 Autograd would allocate that gradient, write it, and read it again to add it up.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from types import MethodType
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from megapar.gradients import Slot, slot_of
+from megapar.gradients import Slot, fusable_slot
 
 # For smaller weights, a call into Python in each pass costs more than the add that it saves.
-_FUSE_FROM_ELEMENTS = 1 << 17
+FUSE_FROM_ELEMENTS = 1 << 17
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool = False) -> Tensor:
     """`F.linear`. With `transposed`, the weight is [in, out], as in transformers' Conv1D."""
-    slot = slot_of(weight) if weight.numel() >= _FUSE_FROM_ELEMENTS else None
-    if slot is not None and _can_fuse(x, weight, slot):
+    if weight.numel() >= FUSE_FROM_ELEMENTS and (slot := fusable_slot(weight)):
         return _Linear.apply(x, weight, bias, transposed, slot)
     return F.linear(x, weight.t() if transposed else weight, bias)
-
-
-def _can_fuse(x: Tensor, weight: Tensor, slot: Slot) -> bool:
-    return (
-        weight.requires_grad
-        and torch.is_grad_enabled()
-        and weight.dtype == slot.buffer.dtype
-        and not torch.is_autocast_enabled(x.device.type)
-        and not weight._backward_hooks  # They expect to see the gradient.
-        and not torch.compiler.is_compiling()
-    )
 
 
 class _Linear(torch.autograd.Function):
@@ -61,26 +46,3 @@ class _Linear(torch.autograd.Function):
         buffer.addmm_(left, right)
         ctx.slot.ready()
         return grad_x, None, grad_bias, None, None
-
-
-def _forward(layer: nn.Linear, input: Tensor) -> Tensor:
-    return linear(input, layer.weight, layer.bias)
-
-
-@contextmanager
-def fused_weight_gradients(model: nn.Module) -> Iterator[None]:
-    """Have the model's large, plain `nn.Linear` layers use `linear` for a while."""
-    layers = [
-        layer
-        for layer in model.modules()
-        if type(layer) is nn.Linear
-        and "forward" not in vars(layer)
-        and layer.weight.numel() >= _FUSE_FROM_ELEMENTS
-    ]
-    for layer in layers:
-        vars(layer)["forward"] = MethodType(_forward, layer)
-    try:
-        yield
-    finally:
-        for layer in layers:
-            del vars(layer)["forward"]

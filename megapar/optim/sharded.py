@@ -16,7 +16,7 @@ from megapar.errors import ConfigError
 from megapar.export import assemble
 from megapar.gradients import Sink, slot_of
 from megapar.model import ModelShare
-from megapar.nn.linear import fused_weight_gradients
+from megapar.nn.fused import fused_layers
 from megapar.optim import kernels
 from megapar.optim.buffers import FlatBuffers, Segment, kind_of
 from megapar.optim.kernels import MASTER
@@ -46,7 +46,7 @@ class ShardedOptimizer:
             self._shards.append((buffers, _masters(buffers)))
         self._allocate_state()
         self._attached = ExitStack()
-        self._attached.enter_context(fused_weight_gradients(share.module))
+        self._attached.enter_context(fused_layers(share.module))
 
     def release(self) -> None:
         """Leave the model as plain PyTorch. The state stays, for a last checkpoint."""

@@ -1,0 +1,20 @@
+/* RMS normalisation of fp32 rows (Zhang and Sennrich 2019): y = x * weight / sqrt(mean(x^2) + eps).
+ *
+ * On a CPU torch composes it of a dozen operators, each a pass over memory and an allocation.
+ * Each function checks its arguments before it writes anything. Outputs must not overlap inputs. */
+#ifndef MP_RMS_NORM_H
+#define MP_RMS_NORM_H
+
+#include "kernels/kernels.h"
+
+/* `x` and `y` are whole rows, each as long as `weight`. */
+mp_status mp_cpu_rms_norm(const mp_buffer *x, const mp_buffer *weight, float eps,
+                          const mp_buffer *y, mp_error *err);
+
+/* Writes `grad_x`, and adds to `grad_weight`. It recomputes each row's scale, which costs less
+ * than keeping a tensor of them. */
+mp_status mp_cpu_rms_norm_backward(const mp_buffer *x, const mp_buffer *weight, float eps,
+                                   const mp_buffer *grad_y, const mp_buffer *grad_x,
+                                   const mp_buffer *grad_weight, mp_error *err);
+
+#endif
