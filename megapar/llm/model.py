@@ -103,9 +103,9 @@ class GPTModel(LightningModule):
         self.log("val_loss", loss, prog_bar=True, sync_dist=True, batch_size=tokens)
         return loss
 
-    def loss_weight(self, batch: Batch) -> float:
+    def loss_weight(self, batch: Batch) -> Tensor:
         """Return the number of tokens that a step's loss on `batch` is the mean of."""
-        return _token_weights(batch).sum().item()
+        return _token_weights(batch).sum()
 
     def _mean_loss(self, batch: Batch) -> Tensor:
         positions, mask = batch.get("position_ids"), batch.get("attention_mask")

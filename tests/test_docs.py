@@ -1,0 +1,46 @@
+"""The Python examples of the README and docs/ run as they are written."""
+
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.support import models
+from tests.support.ranks import launch
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXAMPLES = {
+    f"{page.name}-{number}": code
+    for page in PAGES
+    for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+}
+
+
+def run_example(code, folder):
+    from torch.utils.data import DataLoader
+
+    os.chdir(folder)
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    names = {"model": models.llama(False, None), "loader": DataLoader(models.samples(4), 2)}
+    exec(code, names)
+    if "tp_plan" in names:
+        assert names["tp_plan"] == models.PLAN  # The plan of the parity matrix.
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_example(name, tmp_path):
+    (tmp_path / "book.txt").write_text("All work and no play makes a dull model. " * 200)
+    code = re.sub(r"max_steps=\d+", "max_steps=2", EXAMPLES[name])
+    code = code.replace("gradient_clip_val=1.0)", "gradient_clip_val=1.0, max_epochs=1)")
+    devices = re.search(r"devices=(\d+)", code)
+    launch(int(devices[1]) if devices else 2 if "dist." in code else 1, run_example, code, tmp_path)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", page.read_text()):
+        text = (page.parent / target if target else page).read_text()
+        headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
+        assert not anchor or anchor in [h.lower().strip("`").replace(" ", "-") for h in headings]

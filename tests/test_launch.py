@@ -1,0 +1,78 @@
+"""Real processes under both launchers: the example trains, and a mistake ends every rank."""
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+EXAMPLE = Path(__file__).parents[1] / "examples" / "plain_module.py"
+TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+
+
+def run(folder, *arguments):
+    """Return the exit status and output, once every process that the command started has ended."""
+    with open(folder / "output", "w+") as output:
+        job = subprocess.Popen(
+            [sys.executable, *arguments],
+            cwd=folder,
+            env=os.environ | {"PYTHONPATH": str(EXAMPLE.parents[1])},
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+        try:
+            status = job.wait(timeout=180)
+            deadline = time.monotonic() + 30
+            while running_in_session(job.pid):
+                assert time.monotonic() < deadline, "a rank was left running"
+                time.sleep(0.1)
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(job.pid, signal.SIGKILL)
+        output.seek(0)
+        return status, output.read()
+
+
+def running_in_session(leader):
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            state, _, _, session, *_ = stat.read_text().rpartition(")")[2].split()
+            if int(session) == leader and state != "Z":
+                return True
+    return False
+
+
+def test_the_example_learns_the_same_under_both_launchers(tmp_path):
+    losses = []
+    for launcher in ([], [*TORCHRUN, "--nproc-per-node", "4"]):
+        status, output = run(tmp_path, *launcher, EXAMPLE)
+        assert status == 0, output
+        assert output.count("tensor 2 x pipeline 2 x data 1 on 4 cpu ranks, transport megapar") == 1
+        assert "stage 1: layers 2-3 of blocks, 10,195 parameters on a rank" in output
+        losses.append(float(re.search(r"final loss: (\S+)", output)[1]))
+    assert losses[0] == losses[1] < 0.5
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "message"),
+    [
+        ("blocks.*.up", "block.*.up", "ConfigError: tp_plan pattern 'block.*.up' matches no"),
+        (
+            "        return loss",
+            "        return loss / (self.global_step < 2 or 0 // 0)",
+            "ZeroDiv",
+        ),
+    ],
+    ids=["on every rank", "on the last stage"],
+)
+def test_a_mistake_leaves_no_rank_running(tmp_path, right, wrong, message):
+    (tmp_path / "script.py").write_text(EXAMPLE.read_text().replace(right, wrong))
+    status, output = run(tmp_path, "script.py")
+    assert status != 0
+    assert message in output
