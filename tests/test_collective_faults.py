@@ -4,9 +4,11 @@ import contextlib
 import os
 import signal
 import stat
+import statistics
 import subprocess
 import sys
 import threading
+import time
 from datetime import timedelta
 from pathlib import Path
 
@@ -197,18 +199,79 @@ def _segments():
     return found
 
 
+def _mappings(name):
+    return [line for line in Path("/proc/self/maps").read_text().splitlines() if name in line]
+
+
 def _resources():
     (segment,) = _segments()
     assert (stat.S_IMODE(segment.st_mode), segment.st_nlink) == (0o600, 0)
-    dist.all_reduce(torch.ones(20_000_000), async_op=True).wait()
+    dist.all_reduce(torch.ones(20_000_000), async_op=True).wait()  # More than Docker's /dev/shm.
     assert _segments()[0].st_blocks * 512 < 4 << 20
+    assert segment.st_dev != os.stat("/dev/shm").st_dev
+    assert _mappings("/dev/shm/") == []
+    # A program that a rank starts may outlive the job, and must not keep the memory.
+    listing = subprocess.check_output(["ls", "-l", "/proc/self/fd"], close_fds=False, text=True)
+    assert "memfd:megapar" not in listing
     dist.destroy_process_group()
     assert not _segments()
-    assert "memfd:megapar" not in Path("/proc/self/maps").read_text()
+    assert _mappings("memfd:megapar") == []
 
 
 def test_the_memory_is_private_small_and_released():
     launch(2, _resources, backend="megapar", timeout_s=20)
+
+
+def _idle():
+    """Return the processor time that rank 0 takes while rank 1 is late, in each way of waiting."""
+    began_s = time.process_time()
+    for asynchronous in False, True:
+        if dist.get_rank() == 1:
+            time.sleep(0.5)
+        if work := dist.all_reduce(torch.ones(1), async_op=asynchronous):
+            if dist.get_rank() == 0:
+                time.sleep(0.25)  # The background thread waits meanwhile.
+            work.wait()
+    return time.process_time() - began_s
+
+
+def test_a_rank_that_waits_leaves_its_core_to_others():
+    assert launch(2, _idle, backend="megapar", timeout_s=20)[0] < 0.1
+
+
+def _crowded():
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+    group, largest = dist.new_group(), torch.tensor(dist.get_rank())
+    began_s = time.process_time()
+    for _ in range(1000):
+        dist.all_reduce(largest, dist.ReduceOp.MAX, group)
+    assert largest == 7
+    return time.process_time() - began_s
+
+
+def test_eight_ranks_on_two_cores_do_not_spend_their_time_slices_polling():
+    assert max(launch(8, _crowded, backend="megapar", timeout_s=40)) < 0.5
+
+
+def test_an_operation_advances_while_another_thread_sleeps_in_a_wait():
+    """Unless it is woken, the sleeper notices the new work only at its next check, in 50 ms."""
+    first = comm.Communicator(0, (0, 1), None, 0.0)
+    second = comm.Communicator(1, (0, 1), first.address(), 0.0)
+    receive = first.start(comm.RECV, (), (torch.empty(1),), comm.SUM, 1, 0)
+    sleeper = threading.Thread(target=receive.wait, args=(20.0,))
+    sleeper.start()
+    ours, theirs, waits_s = (torch.zeros(10_000),), (torch.zeros(10_000),), []
+    for _ in range(11):
+        early = second.start(comm.ALL_REDUCE, theirs, theirs, comm.SUM, 0, 0)
+        time.sleep(0.005)
+        late = first.start(comm.ALL_REDUCE, ours, ours, comm.SUM, 0, 0)
+        began_s = time.monotonic()
+        early.wait(20.0)
+        waits_s.append(time.monotonic() - began_s)
+        late.wait(20.0)
+    second.run(comm.SEND, (torch.ones(1),), (), comm.SUM, 0, 0, 20.0)
+    sleeper.join()
+    assert statistics.median(waits_s) < 0.025
 
 
 PROGRAM = """

@@ -93,9 +93,12 @@ static void enter(mp_comm *comm) {
 }
 
 /* The last caller hands over. If all is blocked, arming the background thread's bell is enough, so
- * a start that is followed at once by its wait makes no system call. */
+ * a start that is followed at once by its wait makes no system call. Any other leaves its work to
+ * the callers that remain, who may have gone to sleep before there was any. */
 static void leave(mp_comm *comm) {
-    if (atomic_fetch_sub(&comm->callers, 1) == 1 && comm->progress.unfinished) {
+    bool last = atomic_fetch_sub(&comm->callers, 1) == 1;
+    if (!last && comm->progress.unfinished) mp_bell_ring(&own_member(comm)->callers);
+    if (last && comm->progress.unfinished) {
         mp_bell *bell = &own_member(comm)->background;
         if (!comm->has_background) start_background(comm);
         mp_bell_arm(bell);
