@@ -253,6 +253,25 @@ def test_messages_arrive_in_order_and_wait_for_nothing_else():
     launch(3, _messages, backend="megapar")
 
 
+def _futures_out_of_order():
+    """Rank 0 asks first for the future of the message that comes last."""
+    if dist.get_rank() == 0:
+        futures = [dist.irecv(torch.empty(1), peer).get_future() for peer in (1, 2)]
+        dist.all_reduce(torch.ones(1), async_op=True).get_future().wait()
+        for peer in 2, 1:
+            dist.send(torch.tensor([float(peer)]), peer)
+            assert futures[peer - 1].wait() == [peer]
+    else:
+        echo = torch.ones(1)
+        dist.all_reduce(echo)
+        dist.recv(echo, 0)
+        dist.send(echo, 0)
+
+
+def test_the_future_of_a_message_holds_up_no_other():
+    launch(3, _futures_out_of_order, backend="megapar", timeout_s=20)
+
+
 def _without_the_caller():
     """Rank 0 starts everything, then blocks in another group until rank 1 has it all."""
     side, rank = dist.new_group(backend="gloo"), dist.get_rank()

@@ -17,6 +17,8 @@ __all__ = ["NAME", "MegaparGroup", "register"]
 
 NAME = "megapar"
 
+_MESSAGES = (comm.SEND, comm.RECV)
+
 
 class MegaparGroup(Group):
     """A process group for CPU tensors. Unless it `shares_memory`, it goes through gloo."""
@@ -67,16 +69,17 @@ class MegaparGroup(Group):
         if kind == comm.BARRIER and opts is not None and opts.timeout > timedelta(0):
             timeout_s = opts.timeout.total_seconds()
 
+        lane = (kind, peer) if kind in _MESSAGES else None
         if opts is None or opts.asyncOp:
             request = self._communicator.start(kind, sources, targets, reduction, peer, tag)
             if request is not None:
-                return Work((request,), outputs, copies, timeout_s, self._futures)
+                return Work((request,), outputs, copies, timeout_s, self._futures, lane)
         else:
             self._communicator.run(kind, sources, targets, reduction, peer, tag, timeout_s)
             outputs = ()  # The caller never sees the work.
         for target, source in copies:
             target.data.copy_(source)
-        return Work((), outputs, (), timeout_s, self._futures) if outputs else DONE
+        return Work((), outputs, (), timeout_s, self._futures, lane) if outputs else DONE
 
     def _combine(self, works: list[Any]) -> dist.Work:
         return Work.of_all(works, self._timeout_s, self._futures)

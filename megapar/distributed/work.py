@@ -3,7 +3,7 @@
 import atexit
 import queue
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from datetime import timedelta
 from typing import Any, Protocol
 
@@ -15,6 +15,8 @@ __all__ = ["DONE", "Futures", "Work"]
 
 _GROUP_TIMEOUT = timedelta(0)  # As torch spells it.
 
+_Jobs = queue.SimpleQueue[Callable[[], None] | None]
+
 
 class _Request(Protocol):
     def wait(self, timeout_s: float, /) -> None: ...
@@ -22,17 +24,17 @@ class _Request(Protocol):
 
 
 class Futures:
-    """Completes one group's futures in order, on a thread that starts with the first of them.
+    """Completes one group's futures: those of a lane in order, on a thread of the lane's own.
 
+    A lane is operations that finish in the order issued, so no future waits for an unrelated one.
     `abandon` must make every unfinished wait of the group return.
     """
 
     def __init__(self, abandon: Callable[[], None]) -> None:
         self._abandon = abandon
-        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._thread: threading.Thread | None = None
+        self._lanes: dict[Hashable, tuple[_Jobs, threading.Thread]] = {}
 
-    def of(self, work: dist.Work) -> torch.futures.Future[Any]:
+    def of(self, work: dist.Work, lane: Hashable = None) -> torch.futures.Future[Any]:
         """Return a future of the work's result."""
         waited: torch.futures.Future[Any] = torch.futures.Future()
 
@@ -44,28 +46,37 @@ class Futures:
             else:
                 waited.set_result(work.result())
 
-        if self._thread is None:
-            self._thread = threading.Thread(target=self._serve, name="megapar-futures", daemon=True)
-            self._thread.start()
+        if not self._lanes:
             atexit.register(self.close)  # A thread that is inside torch at exit aborts the process.
-        self._jobs.put(complete)
+        if lane not in self._lanes:
+            self._lanes[lane] = _start_lane()
+        jobs, _ = self._lanes[lane]
+        jobs.put(complete)
         # To C++ callers such as DDP, an exception is only an error once a callback has raised it.
         return waited.then(lambda future: future.wait())
 
     def close(self) -> None:
-        """Abandon the group's operations and end the thread."""
+        """Abandon the group's operations and end the threads."""
         self._abandon()
-        thread, self._thread = self._thread, None
-        if thread is not None:
-            atexit.unregister(self.close)
-            self._jobs.put(None)
+        atexit.unregister(self.close)
+        lanes, self._lanes = self._lanes, {}
+        for jobs, thread in lanes.values():
+            jobs.put(None)
             if thread is not threading.current_thread():
                 thread.join()
 
-    def _serve(self) -> None:
-        while job := self._jobs.get():
+
+def _start_lane() -> tuple[_Jobs, threading.Thread]:
+    jobs = _Jobs()
+
+    def serve() -> None:
+        while job := jobs.get():
             job()
             del job  # It holds tensors.
+
+    thread = threading.Thread(target=serve, name="megapar-futures", daemon=True)
+    thread.start()
+    return jobs, thread
 
 
 class Work(dist.Work):
@@ -78,6 +89,7 @@ class Work(dist.Work):
         copies: Sequence[tuple[Tensor, Tensor]],
         timeout_s: float,
         futures: Futures | None,
+        lane: Hashable = None,
     ) -> None:
         super().__init__()
         self._requests = requests
@@ -85,7 +97,7 @@ class Work(dist.Work):
         self._copies = copies
         self._copying = threading.Lock()  # A future's thread may be waiting too.
         self._timeout_s = timeout_s
-        self._futures = futures
+        self._futures, self._lane = futures, lane
 
     @classmethod
     def of_all(cls, works: Sequence["Work"], timeout_s: float, futures: Futures) -> "Work":
@@ -114,7 +126,7 @@ class Work(dist.Work):
 
     def get_future(self) -> torch.futures.Future[Any]:
         if self._futures is not None:
-            return self._futures.of(self)
+            return self._futures.of(self, self._lane)
         future: torch.futures.Future[Any] = torch.futures.Future()
         future.set_result(self.result())
         return future
