@@ -54,11 +54,23 @@ def _columns(batch: Any) -> list[Any]:
     return found
 
 
-def count_samples(batch: Any) -> int:
-    """Return the length of the first array in `batch` that is not broadcast over it."""
+def _visible_columns(batch: Any) -> list[Any]:
+    """With those of a batch class of the user's own, which can be read but not cut."""
+    return _columns(batch) or _columns(getattr(batch, "__dict__", None))
+
+
+def count_samples(batch: Any, loaded: int | None = None) -> int:
+    """Return the length of the first array in `batch` that is not broadcast over it.
+
+    `loaded`, the number of indices that made the batch, decides where its arrays do not tell.
+    """
     columns = _columns(batch)
     arrays = [column for column in columns if not isinstance(column, list | tuple)]
-    return next((len(column) for column in arrays or columns if len(column) != 1), 1)
+    lengths = [len(column) for column in arrays or columns if len(column) != 1]
+    is_list_of_samples = isinstance(batch, list | tuple) and len(batch) == loaded
+    if loaded and (is_list_of_samples or not columns or len(set(lengths)) > 1):
+        return loaded
+    return lengths[0] if lengths else 1
 
 
 def split(batch: Any, size: int) -> list[Any]:
@@ -86,7 +98,7 @@ def fingerprint(batch: Any, may_wait: bool = False) -> int:
     Values on a GPU count only if the caller `may_wait` for it.
     """
     checksum = 0
-    for column in _columns(batch):
+    for column in _visible_columns(batch):
         if not isinstance(column, Tensor):
             checksum = zlib.crc32(repr(column[:_FINGERPRINT_ELEMENTS]).encode(), checksum)
             continue

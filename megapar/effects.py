@@ -4,6 +4,7 @@ A probe's effects are undone. The last stage's are copied to the others, which n
 end of the step, so that `on_validation_epoch_end` finds the same list on every rank.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -19,7 +20,10 @@ _LARGE_DICT = 256  # A table such as a vocabulary, too costly to look through at
 def is_plain(value: Any) -> bool:
     """Whether `value` is only tensors, numbers and text, which mean the same on any rank."""
     plain = Tensor | np.ndarray | np.generic | int | float | str | bytes | None
-    return all(isinstance(leaf, plain) for leaf in tree_leaves(value))
+    return all(
+        is_plain(list(leaf)) if isinstance(leaf, set) else isinstance(leaf, plain)
+        for leaf in tree_leaves(value)
+    )
 
 
 @contextmanager
@@ -44,6 +48,9 @@ def _remember(value: Any, undo: list[Callable[[], object]], seen: set[int]) -> N
     if isinstance(value, list):
         items = value[:]
         undo.append(lambda: value.__setitem__(slice(None), items))
+    elif isinstance(value, deque | set):
+        members, add = list(value), value.extend if isinstance(value, deque) else value.update
+        undo += [value.clear, lambda: add(members)]
     elif isinstance(value, dict):
         entries = dict(value)
         undo.append(lambda: _refill(value, entries))
@@ -101,6 +108,10 @@ class Watch:
             return len(value), value[-1:]
         if isinstance(value, dict) and len(value) <= _LARGE_DICT:
             return self._mark_entries(value)
+        if isinstance(value, deque):
+            return len(value), [id(value[end]) for end in (0, -1) if value]
+        if isinstance(value, set):
+            return len(value)
         if isinstance(value, Tensor):
             return object() if value.is_inference() else value._version  # It may have none.
         return None

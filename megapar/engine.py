@@ -6,16 +6,16 @@ Its loss is the mean of theirs over all replicas, by their `loss_weight`.
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from megapar import batches, rng
+from megapar import batches, effects, rng
 from megapar.errors import ConfigError
 from megapar.model import ModelShare
 from megapar.optim.sharded import ShardedOptimizer
-from megapar.pipeline.executor import Executor, Result, Step
+from megapar.pipeline.executor import Backward, Executor, Result, Step
 from megapar.probe import Probe
 
 LossWeight = Callable[[Any], Tensor | float]
@@ -25,16 +25,41 @@ _MICROBATCHES_PER_STAGE = 4
 
 
 @dataclass(frozen=True)
+class Batch:
+    """One replica's batch."""
+
+    data: Any
+    number: int  # In the run. It seeds the microbatches.
+    is_padding: bool = False  # The replica's data has run out, so this must count for nothing.
+    loaded: int | None = None  # Its samples, if the loader has counted them.
+
+
+@dataclass(frozen=True)
 class Outcome:
-    """What this rank's microbatches gave. All three are empty except on the last stage."""
+    """What this rank's microbatches gave. The lists are empty except on the last stage."""
 
     results: list[Result]
     weights: list[Tensor]
     samples: list[int]
+    weighs_samples: bool  # Nothing better than their number is known.
+    spare: list[Result]  # Of fillers.
+
+
+class _Filler(NamedTuple):
+    """A microbatch that runs for nothing, so that a step's own collectives find every replica."""
+
+    data: Any
+
+
+class _Work(NamedTuple):
+    microbatches: list[Any]  # Those that count, then fillers.
+    seeds: list[int]
+    weights: list[Tensor]  # Of those that count, as is the next.
+    samples: list[int]
 
 
 class Engine:
-    """All ranks must make each call. A replica with nothing to do passes `padding=True`."""
+    """All ranks must make each call."""
 
     def __init__(
         self,
@@ -46,6 +71,7 @@ class Engine:
         self.share, self.groups, self.seed = share, share.groups, seed
         self._micro_batch_size = micro_batch_size
         self._loss_weight = loss_weight or _default_loss_weight(share.module)
+        self._weighs_samples = self._loss_weight is batches.count_samples
         self._executor = Executor(share.stage, share.groups)
         self._probed: set[str] = set()
         self._needs: list[set[int]] = [set() for _ in range(self.groups.pp.size)]
@@ -78,50 +104,63 @@ class Engine:
         if self._sharded is not None:
             self._sharded.release()
 
-    def train(
-        self, step: Step, batch: Any, number: int, accumulation: int = 1, padding: bool = False
-    ) -> Outcome:
-        """Add the gradients of batch `number` of the run, one of `accumulation` in its step."""
-        microbatches, weights = self._prepare("train", step, batch, padding)
+    def train(self, step: Step, batch: Batch, accumulation: int = 1) -> Outcome:
+        """Add the gradients of `batch`, which is one of `accumulation` in its optimizer step."""
+        work = self._prepare("train", step, batch)
+        fillers = len(work.microbatches) - len(work.weights)
         scales: list[Tensor] = []
         if self._executor.is_last:
-            total = self.groups.dp.all_reduce(sum(weights, self._scalar(0)))
+            total = self.groups.dp.all_reduce(sum(work.weights, self._scalar(0)))
             divisor = total.clamp(min=torch.finfo(total.dtype).tiny) * accumulation
-            scales = [weight / divisor for weight in weights]
-        seeds = self._seeds("train", number, len(microbatches))
-        results = self._executor.run(step, microbatches, seeds, (self.optimizer.sink, scales))
-        return _outcome(results, weights, microbatches)
+            scales = [weight / divisor for weight in work.weights] + [self._scalar(0)] * fillers
+        # A mean over nothing has the gradient 0/0, which no factor would turn into zero.
+        is_empty = _on_host_soon(torch.stack([*work.weights, *[self._scalar(1)] * fillers]) == 0)
+        return self._run(step, work, Backward(self.optimizer.sink, scales, is_empty))
 
-    def evaluate(
-        self, kind: str, step: Step, batch: Any, number: int, padding: bool = False
-    ) -> Outcome:
+    def evaluate(self, kind: str, step: Step, batch: Batch) -> Outcome:
         """Run forward passes only. Each `kind` of step is probed once."""
-        microbatches, weights = self._prepare(kind, step, batch, padding)
-        seeds = self._seeds(kind, number, len(microbatches))
-        return _outcome(self._executor.run(step, microbatches, seeds), weights, microbatches)
+        return self._run(step, self._prepare(kind, step, batch), None)
 
-    def _prepare(
-        self, kind: str, step: Step, batch: Any, padding: bool
-    ) -> tuple[list[Any], list[Tensor]]:
-        size = self._micro_batch_size or batches.count_samples(batch)
+    def _prepare(self, kind: str, step: Step, batch: Batch) -> _Work:
+        size = self._micro_batch_size or batches.count_samples(batch.data)
         if self._micro_batch_size is None and self.groups.pp.size > 1:
             size = max(1, size // (_MICROBATCHES_PER_STAGE * self.groups.pp.size))
-        microbatches = batches.split(batch, size)
+        pieces = batches.split(batch.data, size)
         if kind not in self._probed:
             # Inference mode would hide from the trace the operators that others are made of.
             with torch.inference_mode(False), torch.set_grad_enabled(kind == "train"):
-                self._probe(kind, step, batch, size)
+                self._probe(kind, step, batch.data, size)
             self._probed.add(kind)
-        if padding:
-            return [], []
-        return microbatches, [self._weigh(m) for m in microbatches if self._executor.is_last]
+        counted = [] if batch.is_padding else pieces
+        loaded = batch.loaded if len(pieces) == 1 else None
+        samples = [batches.count_samples(piece, loaded) for piece in counted]
+        weights = map(self._scalar, samples) if self._weighs_samples else map(self._weigh, counted)
+        count = max(1, self.groups.host_dp.highest(len(counted)))
+        key = (self.seed, kind, batch.number, self.groups.dp.index)
+        return _Work(
+            microbatches=counted + [_Filler(pieces[0])] * (count - len(counted)),
+            seeds=[rng.derive(*key, i) for i in range(count)],
+            weights=list(weights),
+            samples=samples,
+        )
+
+    def _run(self, step: Step, work: _Work, backward: Backward | None) -> Outcome:
+        def step_or_fill(microbatch: Any) -> Result:
+            if not isinstance(microbatch, _Filler):
+                return step(microbatch)
+            with effects.undone(self.share.module):
+                return step(microbatch.data)
+
+        results = self._executor.run(step_or_fill, work.microbatches, work.seeds, backward)
+        count = len(work.weights) if results else 0
+        counted = results[:count], work.weights[:count], work.samples[:count]
+        return Outcome(*counted, self._weighs_samples, results[count:])
 
     def _probe(self, kind: str, step: Step, batch: Any, size: int) -> None:
         share, probe = self.share, Probe(self.share, self._executor, step)
         microbatch = batches.split(batch, size)[0]
-        if share.tensor_parallel and not share.plan_is_checked:
+        if share.tensor_parallel:
             probe.check_plan(share.tensor_parallel, microbatch)
-            share.plan_is_checked = True
         if share.stage:
             needs = probe.trace(share.stage, microbatch)
             self._needs = [old | new for old, new in zip(self._needs, needs, strict=True)]
@@ -144,12 +183,19 @@ class Engine:
     def _scalar(self, value: float) -> Tensor:
         return torch.full((), value, dtype=torch.float64, device=self.groups.device)
 
-    def _seeds(self, kind: str, number: int, count: int) -> list[int]:
-        return [rng.derive(self.seed, kind, number, self.groups.dp.index, i) for i in range(count)]
 
+def _on_host_soon(flags: Tensor) -> Callable[[int], bool]:
+    """Start copying `flags` to the host. Reading one later waits for no work queued since."""
+    if flags.is_cpu:
+        return flags.tolist().__getitem__
+    copy, copied = flags.to("cpu", non_blocking=True), torch.Event(flags.device)
+    copied.record()
 
-def _outcome(results: list[Result], weights: list[Tensor], microbatches: list[Any]) -> Outcome:
-    return Outcome(results, weights, [batches.count_samples(m) for m in microbatches if results])
+    def read(index: int) -> bool:
+        copied.synchronize()
+        return bool(copy[index])
+
+    return read
 
 
 def _default_loss_weight(model: nn.Module) -> LossWeight:

@@ -51,7 +51,6 @@ class ModelShare:
 
         # Nothing is refused from here on, so a refused model is still whole.
         self.is_settled = self.stage is None
-        self.plan_is_checked = self.tensor_parallel is None
         self._outside_blocks = set(self.table)
         if self.tensor_parallel:
             self.tensor_parallel.apply()
@@ -60,6 +59,7 @@ class ModelShare:
             self.stage.cut()
         if self.tensor_parallel or self.stage:
             vars(module)[_ATTRIBUTE] = self
+            _keep_to_the_layers(module)
         self._distribute(recorder)
 
     @classmethod
@@ -113,6 +113,12 @@ class ModelShare:
                 tensor = record.tensor  # `to` would expand a ghost.
                 tensor.data = standins.ghost(tensor.shape, tensor.dtype, device)
         self.module.to(device)
+
+    def agree_on_buffers(self) -> None:
+        """Give all replicas the buffers of the first, which are those that a checkpoint holds."""
+        for record in self.table if self.groups.dp.size > 1 else ():
+            if not isinstance(record.tensor, nn.Parameter) and self.holds(record):
+                record.tensor.data.copy_(self.groups.dp.broadcast(record.tensor.data.contiguous()))
 
     def full_state_dict(self) -> dict[str, Tensor]:
         gives, tp_rank = self.groups.dp.index == 0, self.groups.tp.index
@@ -180,6 +186,15 @@ class ModelShare:
         for owner in (self.module, *record.owners):
             if _refuse_state_dict not in owner._state_dict_pre_hooks.values():
                 owner.register_state_dict_pre_hook(_refuse_state_dict)
+
+
+def _keep_to_the_layers(model: nn.Module) -> None:
+    """Turn off torch's evaluation fast path, which reads weights without calling their layers."""
+    for module in model.modules():
+        if isinstance(module, nn.TransformerEncoderLayer):
+            module.activation_relu_or_gelu = 0
+        elif isinstance(module, nn.TransformerEncoder):
+            module.use_nested_tensor = False
 
 
 def _refuse_state_dict(*_: Any) -> None:

@@ -44,12 +44,13 @@ class Probe:
                 found, error = self._region_results(parallel, microbatch, whole=False)
                 complaint = self._groups.first_complaint(self._difference(expected, found, error))
                 if complaint is None:
+                    parallel.heads.proven = choice
                     return
                 complaints.append(complaint)
         finally:
             parallel.region.whole, parallel.region.exits = False, None
         raise ConfigError(
-            f"Under this tp_plan the model {complaints[0]}. Between a colwise and a rowwise layer "
+            f"Under this tp_plan the model {complaints[-1]}. Between a colwise and a rowwise layer "
             "each rank has only its share of the heads or features. Reshape with -1 and the head "
             "size, use 'qkv_colwise' or 'packed_colwise' for fused projections, and use "
             "'colwise_gather_output' with 'rowwise_split_input' where all features are needed."
@@ -86,7 +87,9 @@ class Probe:
         """Warn if the loss of two microbatches together is not the weighted mean of theirs."""
         pair = batches.split(batch, 2 * size)[0]
         halves = batches.split(pair, size)
-        complaint = self._compare_halves(pair, halves, weigh) if len(halves) == 2 else None
+        # All replicas or none, since a step may have collectives of its own.
+        is_whole = self._groups.host_dp.any(len(halves) < 2)
+        complaint = None if is_whole else self._compare_halves(pair, halves, weigh)
         if (complaint := self._groups.first_complaint(complaint)) and self._groups.rank == 0:
             warnings.warn(complaint, stacklevel=2)
 
@@ -141,7 +144,10 @@ class Probe:
 
     def _compare_ranks(self, results: list[Tensor]) -> str | None:
         """With whole activations, only a split weight that is read directly can set ranks apart."""
-        if not results or self._close(self._groups.tp.broadcast(results[-1].clone()), results[-1]):
+        tp, device = self._groups.tp, self._groups.device
+        ours = [x.to(device).contiguous() for x in results]
+        firsts = [tp.broadcast(x.clone()) for x in ours]
+        if all(map(self._close, firsts, ours)):
             return None
         return (
             "Under this tp_plan the step's result differs between tensor-parallel ranks: it reads "

@@ -1,5 +1,6 @@
 """Every layout sees one global order of samples, and resumes at the right one."""
 
+import multiprocessing
 import random
 import warnings
 from itertools import chain
@@ -210,3 +211,46 @@ MISTAKES = [
 @pytest.mark.parametrize("reason", MISTAKES)
 def test_data_that_would_train_the_wrong_thing_is_refused(reason):
     assert all(reason in message for message in each(Layout(pp=2, dp=2), misfeed, MISTAKES)[reason])
+
+
+class Dice(IterableDataset):
+    def __iter__(self):
+        return (torch.rand(()) for _ in range(4))
+
+
+class Boxed:
+    def __init__(self, values):
+        self.values = torch.tensor(values)
+
+
+def unusual_streams(layout):
+    rolled, model = Counting(), Counting()
+    layout.trainer(use_distributed_sampler=False).fit(rolled, DataLoader(Dice(), 2))
+    trainer = layout.trainer()
+    model.on_after_batch_transfer = lambda batch, _: batch.values
+    trainer.fit(model, DataLoader(Stream(range(trainer.global_rank, 8, 2)), 2, collate_fn=Boxed))
+    return [[value for _, batch in m.seen for value in batch] for m in (rolled, model)]
+
+
+def test_streams_of_a_replica_s_own_are_neither_repeated_nor_dealt_again():
+    (rolled, boxed), (other_rolled, other_boxed) = Layout(dp=2).launch(unusual_streams)
+    assert len(set(rolled + other_rolled)) == 8
+    assert sorted(boxed + other_boxed) == list(range(8))
+
+
+class Ragged(Counting):
+    def training_step(self, batch, batch_idx):
+        mean = torch.stack([sample.mean() for sample in batch]).mean()
+        self.log("mean", mean)
+        return self.blocks(mean[None]).sum()
+
+
+def mean_of_ragged(layout):
+    trainer, samples = layout.trainer(), [torch.full((2 + i,), float(i)) for i in range(5)]
+    loader = DataLoader(samples, 3, collate_fn=list, num_workers=1, persistent_workers=True)
+    trainer.fit(Ragged(), loader)
+    return float(trainer.callback_metrics["mean"]), multiprocessing.active_children()
+
+
+def test_a_list_of_samples_is_weighed_by_its_length_and_workers_end_with_the_fit():
+    assert Layout(dp=2).launch(mean_of_ragged) == [(pytest.approx(2), [])] * 2

@@ -63,6 +63,31 @@ def test_before_optimizer_step():
     assert model.hooks == ["before", "clip"]
 
 
+def test_is_in_strategy_hook():
+    model, seen = Watcher(), []
+
+    def note(batch, *_):
+        seen.append(internals.is_in_strategy_hook(model, "batch_to_device"))
+        return batch
+
+    made = trainer()
+    made.strategy.batch_to_device = lambda batch, **_: note(batch)
+    model.on_train_batch_start = note
+    made.fit(model, loader(1))
+    assert seen == [True, False] * 2
+
+
+def test_forget_training_loaders():
+    model, made, calls = Watcher(), trainer(), []
+    model.train_dataloader = lambda: calls.append(1) or loader(1)
+    model.on_fit_start = lambda: (
+        made.estimated_stepping_batches,
+        internals.forget_training_loaders(made),
+    )
+    made.fit(model)
+    assert len(calls) == 2
+
+
 def test_swap_sampler_injection():
     for enabled in (True, False):
         made = trainer(use_distributed_sampler=enabled)

@@ -1,7 +1,7 @@
 """What a step logs, returns and leaves behind reaches every rank as it would in one process."""
 
 import csv
-from collections import Counter
+from collections import Counter, deque
 from pathlib import Path
 
 import lightning as L
@@ -12,9 +12,10 @@ from lightning.pytorch.loggers import CSVLogger
 from torch.utils.data import DataLoader
 from torchmetrics import SumMetric
 
+import megapar
 from tests.support import models
 from tests.support.models import Lit, Net
-from tests.support.training import Layout
+from tests.support.training import Layout, batches_of, refusal
 
 TRAIN, VALIDATION = models.samples(16), models.samples(19, seed=1)
 OPTIONS = models.PLAIN_OPTIONS | {"micro_batch_size": 2}
@@ -134,3 +135,50 @@ def choose_best(layout, folder):
 
 def test_ranks_that_disagree_reach_one_decision(tmp_path):
     assert set(Layout(pp=2, dp=2).launch(choose_best, tmp_path)) == {"epoch=0-val_loss=0.0.ckpt"}
+
+
+class Gathers(Lit):
+    """Uses its own collectives, a deque, and a mean by tokens that only `batch_size` tells of."""
+
+    def __init__(self):
+        torch.manual_seed(0)
+        super().__init__(Net())
+        self.recent = deque(maxlen=100)
+
+    def validation_step(self, batch, batch_idx):
+        loss = self.loss(batch)
+        assert self.all_gather(loss).shape == (2,)
+        self.log("val_loss", loss, batch_size=int(models.counted_labels(batch)))
+        self.recent.append(len(batch["tokens"]))
+        return {"tokens": batch["tokens"]}
+
+    def on_validation_batch_end(self, outputs, batch, batch_idx):
+        assert len(outputs["tokens"])
+        self.trainer.strategy.batch_to_device(batch)
+
+
+def validate_unevenly(layout):
+    model, trainer = Gathers(), layout.trainer({"micro_batch_size": 2})
+    [found] = trainer.validate(model, layout.loader(VALIDATION, 8), verbose=False)
+    uneven = refusal(model.all_gather, torch.ones(sum(model.recent)), kind=megapar.CommError)
+    return found["val_loss"], sum(model.recent), uneven
+
+
+def test_a_replica_whose_data_has_run_out_joins_collectives_and_counts_for_nothing():
+    losses, seen, messages = zip(*Layout(pp=2, dp=2).launch(validate_unevenly), strict=True)
+    expected = Gathers().loss(batches_of(VALIDATION, 19)[0]).item()
+    assert losses == pytest.approx([expected] * 4, abs=1e-5)
+    assert seen == (11, 8, 11, 8)
+    assert all("same shape on every replica" in message for message in messages)
+
+
+def validate_with_batch_norm(layout):
+    model = Lit(Net())
+    model.net.norm = torch.nn.BatchNorm1d(models.LENGTH)
+    layout.trainer().fit(model, layout.loader(TRAIN, 8), layout.loader(TRAIN, 8))
+    return model.net.norm.running_mean
+
+
+def test_replicas_validate_with_the_buffers_that_are_saved():
+    first, second = Layout(dp=2).launch(validate_with_batch_norm)
+    assert first.any() and torch.equal(first, second)

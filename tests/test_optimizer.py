@@ -48,6 +48,12 @@ class PenalisesGradient(Lit):
         return super().loss(batch) + slope.square().mean()
 
 
+class Clamps(Lit):
+    def training_step(self, batch, batch_idx):
+        self.net.norm.weight.data = self.net.norm.weight.data.clamp(max=1.001)
+        return super().training_step(batch, batch_idx)
+
+
 def using(kind, lit=Lit, **settings):
     return lambda: lit(Net(tied=True), lambda module: kind(module.parameters(), **settings))
 
@@ -59,6 +65,7 @@ CASES = {
     "adam": (using(Adam, eps=1e-4, weight_decay=0.1, maximize=True), {}),
     "nesterov": (using(SGD, lr=0.02, momentum=0.9, nesterov=True), {}),
     "dampening": (using(SGD, lr=0.02, momentum=0.9, dampening=0.5, weight_decay=0.1), {}),
+    "weights that are rebound": (using(SGD, Clamps, lr=0.1), {}),
     "unused weights": (using(AdamW, Sometimes, eps=1e-4, weight_decay=1.0), {"clip": 0.5}),
 }
 
@@ -109,6 +116,28 @@ def train_with_penalty(layout):
 def test_a_backward_pass_inside_the_step_stays_out_of_the_gradients():
     expected = reference(wide_with_penalty(), batches_of(ROWS[:8], 4))
     Layout().launch(train_with_penalty)[0].assert_equals(expected)
+
+
+class MasksByHand(Lit):
+    def loss(self, batch):
+        logits, mask = self.net(batch["tokens"]), batch["labels"] != -100
+        return (logits.logsumexp(-1) * mask).sum() / mask.sum()
+
+
+def with_an_empty_sample():
+    torch.manual_seed(0)
+    return MasksByHand(Net()), [*ROWS[:3], ROWS[3] | {"labels": torch.full((8,), -100)}]
+
+
+def train_with_an_empty_sample(layout):
+    model, rows = with_an_empty_sample()
+    return fit(layout, model, layout.loader(rows, 4), OPTIONS)
+
+
+def test_a_microbatch_with_nothing_to_score_adds_nothing():
+    model, rows = with_an_empty_sample()
+    expected = reference(model, batches_of(rows, 4))
+    Layout(pp=2, dp=2).launch(train_with_an_empty_sample)[0].assert_equals(expected)
 
 
 def small_steps():

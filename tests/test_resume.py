@@ -17,6 +17,8 @@ ROWS, GLOBAL_BATCH, STEPS = models.samples(30), 6, 12  # Five steps to an epoch.
 
 
 def scheduled(module):
+    if module._trainer:  # This loads the data before any checkpoint, which must still place it.
+        assert module.trainer.estimated_stepping_batches
     optimizer = torch.optim.AdamW(module.parameters(), lr=3e-3, eps=1e-4)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)
     return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}

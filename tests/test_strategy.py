@@ -69,6 +69,12 @@ def manual():
     return model
 
 
+def stepped(module):
+    optimizer = torch.optim.Adam(module.parameters())
+    optimizer.state[module.net.norm.weight]["step"] = torch.ones(())
+    return optimizer
+
+
 def on_meta():
     with torch.device("meta"):
         return Lit(Net())
@@ -82,6 +88,8 @@ UNSUPPORTED = {
     "get_extra_state": (lambda: variant(get_extra_state=lambda self: 1), {}),
     "Adagrad": (lambda: Lit(Net(), lambda m: torch.optim.Adagrad(m.parameters())), {}),
     "amsgrad": (lambda: Lit(Net(), lambda m: torch.optim.Adam(m.parameters(), amsgrad=True)), {}),
+    "Adam with state": (lambda: Lit(Net(), stepped), {}),
+    "weight averaging": (variant, {"callbacks": [L.pytorch.callbacks.WeightAveraging()]}),
     "meta device": (on_meta, {}),
     "built different models": (lambda: Lit(Net(layers=2 + dist.get_rank())), {}),
     "16-true": (variant, {"precision": "16-true"}),

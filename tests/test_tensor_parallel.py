@@ -198,3 +198,44 @@ def with_and_without_recomputation(layout):
 def test_recomputation_replays_dropout():
     plain, recomputed = Layout(tp=2, pp=2).launch(with_and_without_recomputation)[0]
     recomputed.assert_equals(plain, tolerance=0)
+
+
+class PenalisesHead(Lit):
+    def training_step(self, batch, batch_idx):
+        return self.loss(batch) + self.net.head.weight.norm()
+
+
+def train_after_a_sanity_check(layout):
+    trainer, loader = (
+        layout.trainer({"tp_plan": PLAN}, num_sanity_val_steps=1),
+        layout.loader(ROWS, 4),
+    )
+    return refusal(trainer.fit, PenalisesHead(Net()), loader, loader)
+
+
+def test_each_kind_of_step_is_checked():
+    assert all("split weight" in said for said in Layout(tp=2).launch(train_after_a_sanity_check))
+
+
+class Encoder(Net):
+    def __init__(self):
+        torch.manual_seed(0)
+        super().__init__()
+        layer = nn.TransformerEncoderLayer(models.WIDTH, 2, 32, batch_first=True)
+        self.blocks = nn.TransformerEncoder(layer, 2)
+
+    def forward(self, tokens):
+        padding = torch.zeros_like(tokens, dtype=torch.bool)
+        return self.head(self.blocks(self.embed(tokens), src_key_padding_mask=padding))
+
+
+def validate_encoder(layout):
+    plan = {"net.blocks.layers.*.linear1": "colwise", "net.blocks.layers.*.linear2": "rowwise"}
+    trainer = layout.trainer(models.PLAIN_OPTIONS | {"tp_plan": plan})
+    return trainer.validate(Lit(Encoder()), layout.loader(ROWS, 8), verbose=False)[0]["val_loss"]
+
+
+@pytest.mark.parametrize("layout", [Layout(tp=2), Layout(pp=2)], ids=str)
+def test_torch_s_own_encoder_does_not_bypass_the_split_layers(layout):
+    expected = Lit(Encoder()).eval().loss(batches_of(ROWS, 8)[0]).item()
+    assert layout.launch(validate_encoder)[0] == pytest.approx(expected, abs=1e-5)

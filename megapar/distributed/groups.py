@@ -4,6 +4,7 @@ Tensors travel on groups of the training backend. What the host must know (shape
 travels on their twins in host memory, so that learning it never waits for a GPU.
 """
 
+import zlib
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, TypeVar, cast
@@ -12,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megapar.errors import ConfigError
+from megapar.errors import CommError, ConfigError
 from megapar.topology import Topology
 
 T = TypeVar("T")
@@ -83,11 +84,15 @@ class Group:
             dist.gather_object(value, values or None, self.ranks[0], self.raw)
         return values
 
+    def highest(self, number: int) -> int:
+        """Return the highest `number` of any member. For host groups."""
+        if self.size == 1:
+            return number
+        return int(self.all_reduce(torch.tensor([number], device="cpu"), dist.ReduceOp.MAX))
+
     def any(self, flag: bool) -> bool:
         """Whether `flag` holds on some member. For host groups."""
-        if self.size == 1:
-            return flag
-        return bool(self.all_reduce(torch.tensor([int(flag)], device="cpu")))
+        return bool(self.highest(int(flag)))
 
     def agrees_on(self, number: int) -> bool:
         """Whether all members have the same `number`. For host groups."""
@@ -137,6 +142,17 @@ class Groups:
         """Raise ConfigError on every rank if any has a complaint. All ranks must call."""
         if first := self.first_complaint(complaint):
             raise ConfigError(first) from cause
+
+    def require_alike(self, tensor: Tensor, collective: str) -> None:
+        """Refuse what would hang NCCL: a tensor whose shape differs between the replicas."""
+        form = (tuple(tensor.shape), str(tensor.dtype))
+        if not self.host_dp.agrees_on(zlib.crc32(repr(form).encode())):
+            raise CommError(
+                f"{collective} needs the same shape on every replica, and got "
+                f"{self.host_dp.all_gather_objects(form)}. Data is never padded, so the last batch "
+                "may be uneven. Use drop_last=True, or torch.distributed.all_gather_object with "
+                'group=trainer.strategy.group("dp").'
+            )
 
     def _on_host(self, name: str) -> Group:
         backend = self.backend if self.device.type == "cpu" else "megapar"

@@ -6,11 +6,14 @@ from datetime import timedelta
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
 from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from megapar.errors import ConfigError, suggestion
 from megapar.nn.plan import check_styles
+
+_AVERAGING = (StochasticWeightAveraging, WeightAveraging)
 
 _FREE = {
     "tensor_model_parallel_size",
@@ -110,6 +113,11 @@ def check_trainer(trainer: Trainer, fitting: bool, synchronises_batch_norm: bool
             fitting and synchronises_batch_norm,
             "sync_batchnorm=True",
             "Leave it out, or use a norm that does not depend on the batch",
+        ),
+        (
+            fitting and any(isinstance(c, _AVERAGING) for c in getattr(trainer, "callbacks", ())),
+            "weight averaging, which copies the whole model,",
+            "Remove the callback",
         ),
         (
             fitting and not module.automatic_optimization,

@@ -80,6 +80,11 @@ def save(contents: Mapping[str, Any], path: Any, engine: Engine, trained: Engine
     entries = common["state_dict"]
     ours = {name: entry for name, entry in entries.items() if isinstance(entry, Shards)}
     common["state_dict"] = {name: entry for name, entry in entries.items() if name not in ours}
+    if replaced := [name for name in common["state_dict"] if name in engine.share.table.named]:
+        raise CheckpointError(
+            f"A hook replaced {_some(replaced)} in checkpoint['state_dict'], but each rank saves "
+            "its own share of the weights. Delete entries, or keep your values under another key."
+        )
     common[SECTION] = {"seed": engine.seed, "keys": {name: e.key for name, e in ours.items()}}
     pieces = [piece for entry in {e.key: e for e in ours.values()}.values() for piece in entry]
     if trained is not None and common.get("optimizer_states"):

@@ -2,8 +2,8 @@
 
 A step takes the next `dp` batches of the order that one process would see, and replica r gets the
 r-th. Nothing is padded into the loss: a replica for which the data has run out gets some batch,
-so that Lightning's hooks run, with a ticket that says to skip it. The position in the order is a
-count of samples, so it carries over to any layout.
+so that hooks and collectives run, with a ticket that says not to count it. The position in the
+order is a count of samples, so it carries over to any layout.
 """
 
 import copy
@@ -29,6 +29,7 @@ _INDICES_AT_ONCE = 4096
 class Ticket(NamedTuple):
     samples: int  # In this step, over all replicas.
     padding: bool
+    own: int | None = None  # The samples of this replica, where a sampler has counted them.
 
 
 @dataclass(frozen=True)
@@ -65,11 +66,11 @@ class Feed(ABC):
         self._tickets.clear()
         return self._run()  # Lazy, because Lightning asks for iterators that it never uses.
 
-    def redeem(self) -> bool:
-        """Count the oldest batch as consumed, and return whether it is padding."""
+    def redeem(self) -> Ticket:
+        """Count the oldest batch as consumed, and return its ticket."""
         ticket = self._tickets.popleft() if self._tickets else Ticket(0, padding=True)
         self._consumed += ticket.samples
-        return ticket.padding
+        return ticket
 
     def state_dict(self) -> dict[str, Any]:
         over = self._consumed > 0 and self._setting.epoch_is_over()
@@ -159,6 +160,15 @@ class _IndexedFeed(Feed):
         own = {"batch_sampler" if self._is_batched else "sampler": _Indices(self._indices)}
         vars(self._loader).update(own, _iterator=None, in_order=True)
 
+    @property
+    def _iterator(self) -> Any:
+        """Where Lightning looks for persistent workers, to shut them down."""
+        return self._loader._iterator
+
+    @_iterator.setter
+    def _iterator(self, iterator: Any) -> None:
+        self._loader._iterator = iterator
+
     def __len__(self) -> int:
         whole, rest = divmod(len(self.source), self._hands)
         return whole + (rest > 0 and not self._drops_last())
@@ -180,8 +190,10 @@ class _IndexedFeed(Feed):
             if len(hands) < self._hands and self._drops_last():
                 return
             samples = sum(map(self._count, hands)) * self._dp.size // self._hands
-            self._tickets.append(Ticket(samples, padding=index >= len(hands)))
-            yield hands[index if index < len(hands) else 0]
+            hand = hands[index if index < len(hands) else 0]
+            own = len(hand) if self._is_batched else None
+            self._tickets.append(Ticket(samples, index >= len(hands), own))
+            yield hand
 
     def _count(self, hand: Any) -> int:
         return len(hand) if self._is_batched else 1
@@ -253,12 +265,19 @@ class _StreamFeed(Feed):
         return bool(self._deals) or self._dp.size == 1
 
     def _stream(self) -> Iterator[Any]:
-        stream = self._peeked.pop(self._pass, None) or self._seeded(self.source, "stream")
+        replica = 0 if self._setting.may_deal else self._dp.index
+        stream = self._peeked.pop(self._pass, None) or self._seeded(self.source, "stream", replica)
         if self._deals is not None:
             return stream
         first = list(itertools.islice(stream, 1))
         mark = batches.fingerprint(first[0], may_wait=True) if first else 0
         self._deals = self._setting.groups.host_world.agrees_on(mark)
+        if self._deals and first and not mark:
+            raise ConfigError(
+                f"A batch of type {type(first[0]).__name__} shows no tensors, so there is no "
+                "telling whether each replica has its own stream. Yield tensors in tuples or "
+                "dicts, or divide the data yourself and pass use_distributed_sampler=False."
+            )
         return itertools.chain(first, stream)
 
     def _batches(self, skip: int) -> Iterator[Any]:

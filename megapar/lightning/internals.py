@@ -31,6 +31,16 @@ def loaders_of_batch(trainer: Trainer, dataloader_idx: int) -> list[Any]:
     )
 
 
+def is_in_strategy_hook(module: LightningModule | None, name: str) -> bool:
+    """Whether a loop called the strategy's hook `name`, as opposed to a user's callback."""
+    return module is not None and module._current_fx_name == name
+
+
+def forget_training_loaders(trainer: Trainer) -> None:
+    """Have the loaders set up again: one that exists already never gets a checkpoint's state."""
+    trainer.fit_loop._combined_loader = None
+
+
 def training_batch_number(trainer: Trainer) -> int:
     """Return the index of the current batch over all epochs, which a checkpoint carries."""
     return trainer.fit_loop.epoch_loop.total_batch_idx

@@ -16,6 +16,7 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from torch.distributed import ReduceOp
+from torch.nn import Module
 from torch.utils._pytree import tree_flatten, tree_map, tree_map_only, tree_unflatten
 from torchmetrics import Metric
 
@@ -80,7 +81,7 @@ class Relay:
             watch = effects.Watch(namespaces, self._ignored)
         with self._intercepting():
             outcome = run(lambda microbatch: self._result(step, microbatch))
-        rest = _joined([result.extras.rest for result in outcome.results])
+        rest = _joined([result.extras.rest for result in outcome.results or outcome.spare[:1]])
         changes = watch.changes() if watch and outcome.results else []
         tallies = self._tally(outcome)  # While earlier stages finish their backward passes.
         present, has_objects = self._agree(tallies, rest is not None or bool(changes))
@@ -143,7 +144,8 @@ class Relay:
         for result, weight, samples in microbatches if self._speaks else ():
             for key, value, batch_size in result.extras.readings:
                 size = samples if batch_size is None else batch_size
-                found.setdefault(key, []).append((value, weight, size))
+                share = size if outcome.weighs_samples else weight
+                found.setdefault(key, []).append((value, share, size))
         tallies = {}
         for key, readings in found.items():
             values, weights, sizes = map(self._stack, zip(*readings, strict=True))
@@ -228,9 +230,11 @@ class Relay:
         self._module.log(name, self._metrics[attribute], **options)
 
     @contextmanager
-    def metrics_by_replica(self) -> Iterator[None]:
+    def metrics_by_replica(self, trainer: Any) -> Iterator[None]:
         """Have torchmetrics count each replica once, and not once for each of its ranks."""
-        unset = [metric for metric in self._metrics.values() if metric.process_group is None]
+        held = [value for callback in trainer.callbacks for value in vars(callback).values()]
+        modules = [m for x in (self._module, *held) if isinstance(x, Module) for m in x.modules()]
+        unset = [m for m in modules if isinstance(m, Metric) and m.process_group is None]
         for metric in unset:
             metric.process_group = self._groups.dp.raw
         try:

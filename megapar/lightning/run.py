@@ -11,12 +11,13 @@ from lightning.pytorch.utilities import GradClipAlgorithmType, rank_zero_warn
 from torch import Tensor
 from torch.optim import Optimizer
 
-from megapar import batches, rng
+from megapar import rng
 from megapar.distributed.groups import Groups
-from megapar.engine import Engine, LossWeight
+from megapar.engine import Batch, Engine, LossWeight
 from megapar.errors import ConfigError
 from megapar.lazy import Recorder
-from megapar.lightning import data, internals
+from megapar.lightning import internals
+from megapar.lightning.feeder import Feeder
 from megapar.lightning.relay import Relay
 from megapar.lightning.summary import summary
 from megapar.model import Cuts, ModelShare
@@ -38,19 +39,18 @@ class Run:
         trainer: Trainer,
         groups: Groups,
         options: RunOptions,
-        seed: int,
+        feeder: Feeder,
         recorder: Recorder | None,
     ) -> None:
         module = trainer.lightning_module
         for optimizer in trainer.optimizers if trainer.state.fn == "fit" else ():
             rule_of(optimizer)  # Refused while the model is still whole.
         share = ModelShare.of(module, groups, options.cuts, recorder)
-        self.engine = Engine(share, seed, options.micro_batch_size, options.loss_weight)
-        self._trainer, self._groups, self._options = trainer, groups, options
+        self.engine = Engine(share, feeder.seed, options.micro_batch_size, options.loss_weight)
+        self._trainer, self._groups, self._feeder = trainer, groups, feeder
         self._relay = Relay(module, groups)
         self._visible: VisibleGradients | None = None
-        self._may_deal = True
-        self._is_padding = self._is_reduced = self._is_announced = False
+        self._is_reduced = self._is_announced = False
         if share.stage and module.example_input_array is not None:
             module.example_input_array = None
             rank_zero_warn("example_input_array is not used: no rank can run the whole model.")
@@ -59,58 +59,21 @@ class Run:
     def attached(self, optimizer: Optimizer | None) -> Iterator[None]:
         """Put the model on its device and join the trainer; on leaving, undo both."""
         with ExitStack() as stack:
-            self._may_deal = internals.swap_sampler_injection(self._trainer, False)
-            stack.callback(internals.swap_sampler_injection, self._trainer, self._may_deal)
             self._move(self._groups.device)
             stack.callback(self._move, torch.device("cpu"))
             if optimizer is not None:
                 self.engine.use_optimizer(optimizer)
                 stack.callback(self.engine.release)
-            stack.enter_context(self._relay.metrics_by_replica())
+            stack.enter_context(self._relay.metrics_by_replica(self._trainer))
             yield
         self._visible = None
-
-    def feed(self, loader: Any) -> data.Feed:
-        trainer, micro = self._trainer, self._options.micro_batch_size
-        size = getattr(loader, "batch_size", None)
-        if trainer.training and micro and isinstance(size, int) and size % micro:
-            fits = [n for n in range(1, size + 1) if size % n == 0]
-            raise ConfigError(
-                f"micro_batch_size={micro} must divide the training loader's batch_size={size}, "
-                f"which is one replica's batch. Use one of {fits}."
-            )
-        setting = data.Setting(
-            groups=self._groups,
-            seed=self.engine.seed,
-            may_deal=self._may_deal,
-            first_pass=trainer.current_epoch if trainer.training else None,
-            epoch_is_over=lambda: internals.epoch_is_over(trainer),
-        )
-        return data.feed(loader, setting)
-
-    @contextmanager
-    def receiving(self, batch: Any, dataloader_idx: int) -> Iterator[None]:
-        """Account for a batch, and seed the hooks that may augment it on its way to the device."""
-        loaders = internals.loaders_of_batch(self._trainer, dataloader_idx)
-        padding = [loader.redeem() for loader in loaders if isinstance(loader, data.Feed)]
-        self._is_padding = bool(padding) and all(padding)
-        mark = batches.fingerprint(batch)
-        if not self._groups.host_replica.agrees_on(mark):
-            raise ConfigError(
-                f"Ranks {self._groups.host_replica.ranks} hold one replica and got different "
-                'batches. Choose data by trainer.strategy.coordinates["dp"], never by the global '
-                "rank, and call seed_everything before making random data."
-            )
-        seed = rng.derive(self.engine.seed, self._trainer.global_step, self._groups.dp.index, mark)
-        with rng.seeded(seed, self._groups.device):
-            yield
 
     def train(self, step: Callable[..., Any], batch: Any, *rest: Any) -> Any:
         number = internals.training_batch_number(self._trainer)
         accumulation = self._trainer.accumulate_grad_batches
         output = self._relay.around(
             lambda microbatch: step(microbatch, *rest),
-            lambda s: self.engine.train(s, batch, number, accumulation, self._is_padding),
+            lambda merged: self.engine.train(merged, self._batch(batch, number), accumulation),
         )
         self._announce()
         return output
@@ -119,7 +82,7 @@ class Run:
         number = rng.derive(self._trainer.global_step, *rest)
         output = self._relay.around(
             lambda microbatch: step(microbatch, *rest),
-            lambda s: self.engine.evaluate(kind, s, batch, number, self._is_padding),
+            lambda merged: self.engine.evaluate(kind, merged, self._batch(batch, number)),
         )
         if self._trainer.state.fn != "fit":
             self._announce()
@@ -174,6 +137,9 @@ class Run:
             self.engine.optimizer.clip_by_value(clip_val)
         elif clip_val > 0:
             self.engine.optimizer.clip_by_norm(clip_val)
+
+    def _batch(self, data: Any, number: int) -> Batch:
+        return Batch(data, number, self._feeder.is_padding, self._feeder.samples)
 
     def _gradients(self) -> VisibleGradients:
         if self._visible is None:

@@ -1,7 +1,7 @@
 """`MegatronStrategy`: Lightning's hooks, each handed to the part of megapar that does the work."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -21,8 +21,9 @@ from megapar.distributed.groups import Groups
 from megapar.engine import LossWeight
 from megapar.errors import ConfigError
 from megapar.lazy import Recorder
-from megapar.lightning import checkpoints, world
+from megapar.lightning import checkpoints, internals, world
 from megapar.lightning.arguments import check_arguments, check_trainer
+from megapar.lightning.feeder import Feeder
 from megapar.lightning.relay import ALREADY_REDUCED
 from megapar.lightning.run import Run, RunOptions
 from megapar.model import Cuts
@@ -136,7 +137,7 @@ class MegatronStrategy(DDPStrategy):
         self.lazy_init = lazy_init
         self._options = RunOptions(Cuts(tp_plan, pipeline_blocks), micro_batch_size, loss_weight)
         self._group_timeout = timeout
-        self._seed = 0
+        self._fed_by: Feeder | None = None
         self._joined: Groups | None = None
         self._recorder: Recorder | None = None
         self._latest: Run | None = None
@@ -193,7 +194,10 @@ class MegatronStrategy(DDPStrategy):
             self.root_device,
             self._group_timeout,
         )
-        self._seed = self.broadcast(torch.initial_seed())
+        assert self.lightning_module is not None
+        trainer, seed = self.lightning_module.trainer, self.broadcast(torch.initial_seed())
+        self._fed_by = Feeder(trainer, self._joined, seed, self._options.micro_batch_size)
+        self._attached.enter_context(self._fed_by.attached())
         self._recorder = None
 
     @contextmanager
@@ -207,7 +211,7 @@ class MegatronStrategy(DDPStrategy):
         if not self.lazy_init:
             yield
             return
-        self._recorder = self._recorder or Recorder(self._seed)
+        self._recorder = self._recorder or Recorder(self._feeder.seed)
         with self._recorder.recording():
             yield
 
@@ -225,7 +229,7 @@ class MegatronStrategy(DDPStrategy):
         self.setup_precision_plugin()
         recorder, self._recorder = self._recorder, None
         with torch.inference_mode(False):
-            self._latest = Run(trainer, self._groups, self._options, self._seed, recorder)
+            self._latest = Run(trainer, self._groups, self._options, self._feeder, recorder)
         if fitting:
             self._fit = self._latest
         self._attached.enter_context(self._latest.attached(self.optimizers[0] if fitting else None))
@@ -249,12 +253,13 @@ class MegatronStrategy(DDPStrategy):
         return {"num_replicas": self._topology().data_parallel_size, "rank": self.coordinates["dp"]}
 
     def process_dataloader(self, dataloader: object) -> object:
-        return self._run.feed(dataloader)
+        return self._feeder.feed(dataloader)
 
     def batch_to_device(
         self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0
     ) -> Any:
-        with self._run.receiving(batch, dataloader_idx):
+        from_loop = internals.is_in_strategy_hook(self.lightning_module, "batch_to_device")
+        with self._feeder.receiving(batch, dataloader_idx) if from_loop else nullcontext():
             return super().batch_to_device(batch, device, dataloader_idx)
 
     # Steps.
@@ -267,6 +272,11 @@ class MegatronStrategy(DDPStrategy):
 
     def test_step(self, *args: Any, **kwargs: Any) -> Any:
         return self._run.evaluate("test", super().test_step, *args)
+
+    def on_validation_start(self) -> None:
+        self._run.engine.share.agree_on_buffers()
+
+    on_test_start = on_validation_start
 
     def backward(
         self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any
@@ -288,10 +298,16 @@ class MegatronStrategy(DDPStrategy):
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         if group == ALREADY_REDUCED:
             return tensor
-        return super().reduce(tensor, self._or_replicas(group), reduce_op)
+        if self._joined and group is None:
+            group = self._joined.dp.raw
+        return super().reduce(tensor, group, reduce_op)
 
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
-        return super().all_gather(tensor, self._or_replicas(group), sync_grads)
+        # `LightningModule.all_gather` turns "no group" into the world before it gets here.
+        if self._joined and group in (None, torch.distributed.group.WORLD):
+            self._joined.require_alike(tensor, "all_gather")
+            group = self._joined.dp.raw
+        return super().all_gather(tensor, group, sync_grads)
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
         if self._joined is None:
@@ -346,6 +362,7 @@ class MegatronStrategy(DDPStrategy):
         assert self._restorer is not None
         for optimizer, saved in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
             self._restorer.load_optimizer(optimizer, saved)
+        self._feeder.resume(self._run.engine.seed)
 
     @classmethod
     def register_strategies(cls, strategy_registry: Any) -> None:
@@ -359,14 +376,16 @@ class MegatronStrategy(DDPStrategy):
             use_tp_pp_dp_mapping=self.use_tp_pp_dp_mapping,
         )
 
-    def _or_replicas(self, group: Any) -> Any:
-        return self._joined.dp.raw if group is None and self._joined else group
-
     @property
     def _groups(self) -> Groups:
         if self._joined is None:
             raise ConfigError("There are no groups yet. Ask in the module's setup hook, or later.")
         return self._joined
+
+    @property
+    def _feeder(self) -> Feeder:
+        assert self._fed_by is not None
+        return self._fed_by
 
     @property
     def _run(self) -> Run:

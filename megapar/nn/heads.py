@@ -27,6 +27,7 @@ class _Size(NamedTuple):
 
 class HeadCounts:
     def __init__(self, ranks: int) -> None:
+        self.proven: list[_Size] | None = None
         self._ranks = ranks
         self._counts: list[_Size] = []
         self._widths: list[_Size] = []
@@ -58,6 +59,8 @@ class HeadCounts:
 
     def choices(self) -> list[list[_Size]]:
         """Return the sets of sizes that might need dividing, likeliest first."""
+        if self.proven is not None:
+            return [self.proven]
         distinct: list[list[_Size]] = []
         for choice in (self._counts, [], self._counts + self._widths):
             if choice not in distinct:

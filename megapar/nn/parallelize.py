@@ -77,7 +77,7 @@ class TensorParallel:
             return
         if problem := _why_not(layer, style):
             raise ConfigError(
-                f"tp_plan cannot split {path!r} as {name!r}: {problem}. Leave it out of the plan."
+                f"{path!r} cannot be split as {name!r}: {problem}. Pass a tp_plan without it."
             )
         dim = int((style.kind == "row") != _is_transposed(layer))
         length = layer.get_parameter("weight").shape[dim]

@@ -59,7 +59,11 @@ def resolve(model: nn.Module, tp_plan: Mapping[str, str] | None) -> Plan:
     """Expand `tp_plan`, or without one the plans that the model's modules bring."""
     modules = dict(model.named_modules(remove_duplicate=False))
     plan = _own_plan(modules) if tp_plan is None else _expand(tp_plan, list(modules))
-    check_styles(plan)
+    if odd := next((path for path, style in plan.items() if style not in STYLES), None):
+        raise ConfigError(
+            f"The model's own plan gives {odd!r} the style {plan[odd]!r}, which is not supported. "
+            f"Pass a tp_plan that uses only {', '.join(STYLES)}."
+        )
     for path, style in plan.items():
         if style == "rowwise" and isinstance(modules[path], nn.Embedding):
             plan[path] = "embedding_rowwise"

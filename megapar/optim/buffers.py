@@ -13,6 +13,7 @@ from torch import Tensor
 
 from megapar._core import shard
 from megapar.distributed.groups import Group, Groups
+from megapar.errors import ConfigError
 from megapar.gradients import Sink
 from megapar.placement import Piece, Placement
 
@@ -49,7 +50,7 @@ class FlatBuffers:
         groups: Groups,
         sink: Sink,
     ) -> None:
-        self._records, self._dp, self._tp_rank = records, groups.dp, groups.tp.index
+        self._dp, self._tp_rank = groups.dp, groups.tp.index
         kinds = sorted({kind_of(record) for record in records})
         numels = np.array([record.tensor.numel() for record in records], np.int64)
         kind_numbers = np.array([kinds.index(kind_of(record)) for record in records], np.int64)
@@ -61,10 +62,12 @@ class FlatBuffers:
         self.state_dtype = torch.promote_types(dtype, torch.float32)
         self.param = torch.zeros(length, dtype=dtype, device=groups.device)
         self.grad = torch.zeros(length, dtype=self.state_dtype, device=groups.device)
+        self._views: dict[Placement, Tensor] = {}
         for record, offset in zip(records, offsets.tolist(), strict=True):
             tensor, span = record.tensor, slice(offset, offset + record.tensor.numel())
-            tensor.data = self.param[span].view(tensor.shape).copy_(tensor.detach())
+            self._views[record] = self.param[span].view(tensor.shape)
             sink.attach(record, self.grad[span].view(tensor.shape))
+        self.reclaim()
 
         self._compact_length = length // self._dp.size
         self.segments: list[Segment] = []
@@ -74,6 +77,19 @@ class FlatBuffers:
             self.segments.append(
                 Segment(records[i], start, flat, slice(compact, compact + stop - start))
             )
+
+    def reclaim(self) -> list[Placement]:
+        """Take in the parameters that lie elsewhere, as after `p.data = ...`, and return them."""
+        moved = [r for r, view in self._views.items() if r.tensor.data_ptr() != view.data_ptr()]
+        for record in moved:
+            tensor, view = record.tensor, self._views[record]
+            if (tensor.shape, tensor.dtype) != (view.shape, view.dtype):
+                raise ConfigError(
+                    f"{record.name!r} changed its shape or dtype during fit, after the optimizer's "
+                    "shards were laid out. Change it before fit."
+                )
+            tensor.data = view.copy_(tensor.detach())
+        return moved
 
     def new_state(self) -> Tensor:
         return torch.zeros(self._compact_length, dtype=self.state_dtype, device=self.param.device)
@@ -101,6 +117,7 @@ class FlatBuffers:
 
     def release(self) -> None:
         """Give the parameters their own memory back."""
-        for record in self._records:
+        for record in self._views:
             record.tensor.data = record.tensor.data.clone()
+        self._views = {}
         self.param = self.grad = self.param.new_empty(0)

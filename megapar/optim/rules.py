@@ -44,6 +44,11 @@ SGD = Rule("SGD", ("momentum_buffer",))
 def rule_of(optimizer: torch.optim.Optimizer) -> Rule:
     """Return the rule that `optimizer` follows, or refuse it."""
     kind, groups = type(optimizer), optimizer.param_groups
+    if any(optimizer.state.values()):
+        raise ConfigError(
+            f"configure_optimizers returned {kind.__name__} with state, which would be lost when "
+            "the state is sharded. Return a fresh optimizer, and resume through ckpt_path=."
+        )
     # A subclass may change anything about the step, so only the classes themselves are known.
     if kind is torch.optim.SGD:
         return SGD

@@ -43,7 +43,9 @@ class ShardedOptimizer:
         for dtype in sorted({record.tensor.dtype for record in held}, key=str):
             alike = [record for record in held if record.tensor.dtype == dtype]
             buffers = FlatBuffers(alike, sum_over, self._groups, self.sink)
-            self._shards.append((buffers, _masters(buffers)))
+            state = {} if dtype == buffers.state_dtype else {MASTER: buffers.new_state()}
+            _refresh_masters(buffers, state, alike)
+            self._shards.append((buffers, state))
         self._allocate_state()
         self._attached = ExitStack()
         self._attached.enter_context(fused_layers(share.module))
@@ -95,6 +97,7 @@ class ShardedOptimizer:
         steps = self.steps.tolist()
         self._allocate_state()
         for buffers, state in self._shards:
+            _refresh_masters(buffers, state, buffers.reclaim())
             work = [
                 (s, self.rule.hyper(settings[self._group_of[s.record]], steps[s.record.index]))
                 for s in buffers.segments
@@ -189,11 +192,11 @@ class ShardedOptimizer:
         self._groups.refuse_together(complaint)
 
 
-def _masters(buffers: FlatBuffers) -> dict[str, Tensor]:
-    """Return the state that 16-bit parameters start with: fp32 copies of this rank's shard."""
-    if buffers.param.dtype == buffers.state_dtype:
-        return {}
-    master = buffers.new_state()
+def _refresh_masters(
+    buffers: FlatBuffers, state: dict[str, Tensor], records: list[Placement]
+) -> None:
+    """Set the fp32 copies that 16-bit parameters have of this rank's shard."""
+    wanted = set(records) if MASTER in state else ()
     for segment in buffers.segments:
-        master[segment.compact] = buffers.param[segment.flat]
-    return {MASTER: master}
+        if segment.record in wanted:
+            state[MASTER][segment.compact] = buffers.param[segment.flat]

@@ -25,6 +25,14 @@ class Result(NamedTuple):
     extras: Any = None  # Whatever else the caller keeps, detached.
 
 
+class Backward(NamedTuple):
+    """How to run the backward passes. The last two go by microbatch."""
+
+    sink: Sink
+    scales: Sequence[Tensor]  # What the last stage multiplies the loss by.
+    is_skipped: Callable[[int], bool]
+
+
 Step = Callable[[Any], Result]
 
 
@@ -44,17 +52,14 @@ class Executor:
         step: Step,
         microbatches: Sequence[Any],
         seeds: Sequence[int],
-        backward: tuple[Sink, Sequence[Tensor]] | None = None,
+        backward: Backward | None = None,
     ) -> list[Result]:
-        """Return each microbatch's result on the last stage, and [] on the others.
-
-        With `backward`, gradients go to its sink, each loss multiplied by its scale.
-        """
+        """Return each microbatch's result on the last stage, and [] on the others."""
         name = "forward-only" if backward is None else "1f1b"
         run = _Run(self, step, microbatches, seeds, backward)
         with (
             rng.preserved(self.groups.device),
-            backward[0].collecting() if backward else nullcontext(),
+            backward.sink.collecting() if backward else nullcontext(),
         ):
             schedule = _schedule(name, self.groups.pp.size, len(microbatches))
             schedule._run(self.groups.pp.index, run.handlers())
@@ -99,7 +104,7 @@ class _Run:
         step: Step,
         microbatches: Sequence[Any],
         seeds: Sequence[int],
-        backward: tuple[Sink, Sequence[Tensor]] | None,
+        backward: Backward | None,
     ) -> None:
         self.results: list[Result] = []
         self._executor, self._link = executor, executor.link
@@ -131,7 +136,7 @@ class _Run:
         if self._executor.is_last:
             loss, extras = output
             self.results.append(Result(None if loss is None else loss.detach(), extras))
-            output = loss * self._backward[1][index] if self._backward else None
+            output = loss * self._backward.scales[index] if self._backward else None
         else:
             self._outgoing[index] = output
         if self._backward:
@@ -150,8 +155,9 @@ class _Run:
         assert self._backward is not None
         passage, stage = self._passages.pop(index), self._executor.stage
         roots, gradients = self._roots.pop(index), self._gradients.pop(index, None)
-        if roots:  # A stage that is frozen, as is all before it, has none.
-            with self._backward[0].backward(), stage.holding(passage) if stage else nullcontext():
+        # A stage that is frozen, as is all before it, has no roots.
+        if roots and not self._backward.is_skipped(index):
+            with self._backward.sink.backward(), stage.holding(passage) if stage else nullcontext():
                 torch.autograd.backward(roots, gradients)
         if not self._executor.is_first:
             self._outgoing[index] = [
