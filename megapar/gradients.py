@@ -33,6 +33,16 @@ class Slot:
     def ready(self) -> None:
         self.sink.touched[self.index] = True
 
+    def add_product(self, left: Tensor, right: Tensor) -> None:
+        """Add `left @ right` to the buffer: now, or at the end of `collecting` if there is room."""
+        self.ready()
+        nbytes = left.nbytes + right.nbytes
+        if nbytes <= self.sink.spare_nbytes:
+            self.sink.spare_nbytes -= nbytes
+            self.sink.put_off.append((self.buffer, left, right))
+        else:
+            self.buffer.addmm_(left, right)
+
     def collect(self, parameter: Tensor) -> None:
         """Take a gradient that autograd could not add to the buffer itself."""
         if parameter.grad is not None and parameter.grad is not self.buffer:
@@ -66,6 +76,8 @@ class Sink:
     def __init__(self, records: int) -> None:
         self.touched = np.zeros(records, np.uint8)  # By record: has it had a gradient this step?
         self.in_backward = False
+        self.spare_nbytes = 0
+        self.put_off: list[tuple[Tensor, Tensor, Tensor]] = []
         self._direct: list[tuple[Tensor, Slot]] = []
         self._hooked: list[tuple[Tensor, RemovableHandle]] = []
 
@@ -89,14 +101,22 @@ class Sink:
         self._direct, self._hooked = [], []
 
     @contextmanager
-    def collecting(self) -> Iterator[None]:
-        """Have autograd add straight into the buffers, with no call into Python."""
+    def collecting(self, spare_nbytes: int = 0) -> Iterator[None]:
+        """Have autograd add straight into the buffers, with no call into Python.
+
+        Weight gradients whose operands fit in `spare_nbytes` are computed at the end.
+        """
+        self.spare_nbytes = spare_nbytes
         versions = [slot.buffer._version for _, slot in self._direct]
         for parameter, slot in self._direct:
             parameter.grad = slot.buffer
         try:
             yield
+            with torch.no_grad():
+                for buffer, left, right in self.put_off:
+                    buffer.addmm_(left, right)
         finally:
+            self.put_off.clear()
             for (parameter, slot), version in zip(self._direct, versions, strict=True):
                 if slot.buffer._version != version:
                     slot.ready()

@@ -115,6 +115,7 @@ ACCEPTED = {
     "only the first stage trains": training_only("blocks.0.up"),
     "only the last stage trains": training_only("blocks.3.up"),
     "weight shared by two stages": shares_between_stages,
+    "weight gradients that are put off": lambda: Lit(Net(width=256)),
     "five layers": lambda: Lit(Net(layers=5)),
 }
 

@@ -40,9 +40,7 @@ class _Linear(torch.autograd.Function):
         grad, x = grad.reshape(-1, grad.shape[-1]), x.reshape(-1, x.shape[-1])
         grad_bias = grad.sum(0) if wants_bias else None
         left, right = (x.t(), grad) if ctx.transposed else (grad.t(), x)
-        buffer = ctx.slot.acquire()
-        if buffer is None:
+        if ctx.slot.acquire() is None:
             return grad_x, left @ right, grad_bias, None, None
-        buffer.addmm_(left, right)
-        ctx.slot.ready()
+        ctx.slot.add_product(left, right)
         return grad_x, None, grad_bias, None, None

@@ -15,6 +15,10 @@ from megapar.pipeline.link import EarlierStageFailed, Link
 from megapar.pipeline.stage import Passage, Stage, Watcher, tensors_in
 from megapar.schedule import Schedule
 
+# A stage idles while those before it run their last backward passes. Weight gradients, for which
+# nobody waits, are put off until then, as far as this much memory holds their operands.
+_PUT_OFF_NBYTES = 32 << 20
+
 _schedule = lru_cache(maxsize=16)(Schedule)
 
 
@@ -57,10 +61,9 @@ class Executor:
         """Return each microbatch's result on the last stage, and [] on the others."""
         name = "forward-only" if backward is None else "1f1b"
         run = _Run(self, step, microbatches, seeds, backward)
-        with (
-            rng.preserved(self.groups.device),
-            backward.sink.collecting() if backward else nullcontext(),
-        ):
+        spare_nbytes = 0 if self.is_first else _PUT_OFF_NBYTES
+        collecting = backward.sink.collecting(spare_nbytes) if backward else nullcontext()
+        with rng.preserved(self.groups.device), collecting:
             schedule = _schedule(name, self.groups.pp.size, len(microbatches))
             schedule._run(self.groups.pp.index, run.handlers())
         self.link.flush()
