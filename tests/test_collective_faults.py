@@ -268,7 +268,8 @@ def test_an_operation_advances_while_another_thread_sleeps_in_a_wait():
         began_s = time.monotonic()
         early.wait(20.0)
         waits_s.append(time.monotonic() - began_s)
-        late.wait(20.0)
+        if late is not None:  # Otherwise it finished as it started.
+            late.wait(20.0)
     second.run(comm.SEND, (torch.ones(1),), (), comm.SUM, 0, 0, 20.0)
     sleeper.join()
     assert statistics.median(waits_s) < 0.025
