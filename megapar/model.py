@@ -1,6 +1,7 @@
 """This rank's share of a model: the user's own module, cut in place."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,11 +14,22 @@ from megapar.errors import ConfigError
 from megapar.export import assemble
 from megapar.lazy import Recorder
 from megapar.nn.parallelize import TensorParallel
+from megapar.nn.plan import resolve
 from megapar.pipeline import standins
+from megapar.pipeline.blocks import find_blocks
 from megapar.pipeline.stage import Stage
 from megapar.placement import Placement, Table
 
 _ATTRIBUTE = "_megapar_share"
+_RECORDER = "_megapar_recorder"
+
+
+def deferring(module: nn.Module, seed: int) -> AbstractContextManager[None]:
+    """Leave the weights that are made in this context for a `ModelShare` of `module` to fill.
+
+    The record stays with the module, so that a second try after a refusal still finds it.
+    """
+    return vars(module).setdefault(_RECORDER, Recorder(seed)).recording()
 
 
 @dataclass(frozen=True)
@@ -35,9 +47,7 @@ class ModelShare:
     Until `settle`, every stage holds them, which is correct but wasteful.
     """
 
-    def __init__(
-        self, module: nn.Module, groups: Groups, cuts: Cuts, recorder: Recorder | None
-    ) -> None:
+    def __init__(self, module: nn.Module, groups: Groups, cuts: Cuts) -> None:
         self.module, self.groups, self.cuts = module, groups, cuts
         self.table = Table(module, groups.pp.size)
         self._check_model()
@@ -45,9 +55,13 @@ class ModelShare:
         self.stage: Stage | None = None
         if groups.tp.size > 1:
             self.tensor_parallel = TensorParallel(module, self.table, cuts.tp_plan, groups.tp)
+        elif cuts.tp_plan is not None:  # Checked all the same, so that a laptop finds the typo.
+            resolve(module, cuts.tp_plan)
         if groups.pp.size > 1:
             place = (groups.pp.index, groups.pp.size, groups.device)
             self.stage = Stage(module, cuts.pipeline_blocks, *place)
+        elif cuts.pipeline_blocks is not None:
+            find_blocks(module, cuts.pipeline_blocks)
 
         # Nothing is refused from here on, so a refused model is still whole.
         self.is_settled = self.stage is None
@@ -60,16 +74,14 @@ class ModelShare:
         if self.tensor_parallel or self.stage:
             vars(module)[_ATTRIBUTE] = self
             _keep_to_the_layers(module)
-        self._distribute(recorder)
+        self._distribute(vars(module).pop(_RECORDER, None))
 
     @classmethod
-    def of(
-        cls, module: nn.Module, groups: Groups, cuts: Cuts, recorder: Recorder | None = None
-    ) -> "ModelShare":
+    def of(cls, module: nn.Module, groups: Groups, cuts: Cuts) -> "ModelShare":
         """Cut `module`, or return the share that an earlier trainer made of it."""
         share: ModelShare | None = vars(module).get(_ATTRIBUTE)
         if share is None:
-            return cls(module, groups, cuts, recorder)
+            return cls(module, groups, cuts)
         if share.groups is not groups or share.cuts != cuts:
             raise ConfigError(
                 f"This {type(module).__name__} was already divided for another layout or plan "
@@ -81,6 +93,7 @@ class ModelShare:
                 f"This {type(module).__name__} gained or lost weights after it was divided among "
                 "ranks. Build it once (let configure_model return early the second time)."
             )
+        vars(module).pop(_RECORDER, None)
         return share
 
     def holds(self, record: Placement) -> bool:

@@ -11,7 +11,7 @@ from torch import nn
 from megapar.lazy import Recorder
 from tests.support import models
 from tests.support.models import Lit, Net
-from tests.support.training import Layout, batches_of, each, fit, reference
+from tests.support.training import Layout, batches_of, each, fit, reference, refusal
 
 ROWS = models.samples(8)
 
@@ -98,6 +98,21 @@ def test_every_layout_starts_from_the_same_weights_and_trains_them(name):
         assert float(start[key].std()) == pytest.approx(float(weight.std()), rel=0.3), key
     eager.load_state_dict(start)
     history.assert_equals(reference(eager, batches_of(ROWS, 4)))
+
+
+def retry_after_a_refusal(layout):
+    torch.manual_seed(0)
+    model, loader = Deferred("llama"), layout.loader(ROWS, 4)
+    said = refusal(fit, layout, model, loader, {"lazy_init": True, "tp_plan": {"x": "colwise"}})
+    model.configure_model = lambda: None
+    fit(layout, model, loader)
+    return said, model.start
+
+
+def test_a_model_that_was_refused_still_gets_its_weights():
+    [(said, start)] = Layout().launch(retry_after_a_refusal)
+    assert "matches no module" in said
+    torch.testing.assert_close(start, each(Layout(), train_lazily, MAKERS)["llama"][0][1])
 
 
 def peak_resident_nbytes():

@@ -15,7 +15,6 @@ from megapar import rng
 from megapar.distributed.groups import Groups
 from megapar.engine import Batch, Engine, LossWeight
 from megapar.errors import ConfigError
-from megapar.lazy import Recorder
 from megapar.lightning import internals
 from megapar.lightning.feeder import Feeder
 from megapar.lightning.relay import Relay
@@ -40,12 +39,11 @@ class Run:
         groups: Groups,
         options: RunOptions,
         feeder: Feeder,
-        recorder: Recorder | None,
     ) -> None:
         module = trainer.lightning_module
         for optimizer in trainer.optimizers if trainer.state.fn == "fit" else ():
             rule_of(optimizer)  # Refused while the model is still whole.
-        share = ModelShare.of(module, groups, options.cuts, recorder)
+        share = ModelShare.of(module, groups, options.cuts)
         self.engine = Engine(share, feeder.seed, options.micro_batch_size, options.loss_weight)
         self._trainer, self._groups, self._feeder = trainer, groups, feeder
         self._relay = Relay(module, groups)

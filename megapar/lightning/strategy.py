@@ -12,6 +12,7 @@ from lightning.pytorch.accelerators import Accelerator
 from lightning.pytorch.plugins import Precision
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities import rank_zero_warn
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
@@ -20,13 +21,12 @@ from megapar import checkpoint as store
 from megapar.distributed.groups import Groups
 from megapar.engine import LossWeight
 from megapar.errors import ConfigError
-from megapar.lazy import Recorder
 from megapar.lightning import checkpoints, internals, world
 from megapar.lightning.arguments import check_arguments, check_trainer
 from megapar.lightning.feeder import Feeder
 from megapar.lightning.relay import ALREADY_REDUCED
 from megapar.lightning.run import Run, RunOptions
-from megapar.model import Cuts
+from megapar.model import Cuts, deferring
 from megapar.topology import Topology
 
 __all__ = ["MegatronStrategy"]
@@ -139,7 +139,6 @@ class MegatronStrategy(DDPStrategy):
         self._group_timeout = timeout
         self._fed_by: Feeder | None = None
         self._joined: Groups | None = None
-        self._recorder: Recorder | None = None
         self._latest: Run | None = None
         self._fit: Run | None = None  # Outlives its `fit`, for checkpoints saved afterwards.
         self._restorer: checkpoints.Restorer | None = None
@@ -198,7 +197,6 @@ class MegatronStrategy(DDPStrategy):
         trainer, seed = self.lightning_module.trainer, self.broadcast(torch.initial_seed())
         self._fed_by = Feeder(trainer, self._joined, seed, self._options.micro_batch_size)
         self._attached.enter_context(self._fed_by.attached())
-        self._recorder = None
 
     @contextmanager
     def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
@@ -208,11 +206,9 @@ class MegatronStrategy(DDPStrategy):
 
     @contextmanager
     def model_sharded_context(self) -> Iterator[None]:
-        if not self.lazy_init:
-            yield
-            return
-        self._recorder = self._recorder or Recorder(self._feeder.seed)
-        with self._recorder.recording():
+        module = self.lightning_module
+        assert module is not None
+        with deferring(module, self._feeder.seed) if self.lazy_init else nullcontext():
             yield
 
     def setup(self, trainer: Trainer) -> None:
@@ -220,16 +216,15 @@ class MegatronStrategy(DDPStrategy):
         self.accelerator.setup(trainer)
         fitting = trainer.state.fn == "fit"
         check_trainer(trainer, fitting, synchronises_batch_norm=self._layer_sync is not None)
-        if self.lazy_init and self._recorder is None:
+        if self.lazy_init and not is_overridden("configure_model", trainer.lightning_module):
             rank_zero_warn("lazy_init=True has no effect: the module has no configure_model.")
         with self.model_sharded_context():
             self.precision_plugin.convert_module(trainer.lightning_module)
         if fitting:  # On the whole model, so that the user's code sees every name and shape.
             self.setup_optimizers(trainer)
         self.setup_precision_plugin()
-        recorder, self._recorder = self._recorder, None
         with torch.inference_mode(False):
-            self._latest = Run(trainer, self._groups, self._options, self._feeder, recorder)
+            self._latest = Run(trainer, self._groups, self._options, self._feeder)
         if fitting:
             self._fit = self._latest
         self._attached.enter_context(self._latest.attached(self.optimizers[0] if fitting else None))
