@@ -9,20 +9,29 @@ from typing import TYPE_CHECKING
 from megapar.errors import CheckpointError, CommError, ConfigError
 
 if TYPE_CHECKING:
+    from megapar.layers import place_layers
     from megapar.lightning import MegatronStrategy
-    from megapar.schedule import Schedule
+    from megapar.schedule import Costs, Schedule
     from megapar.topology import Topology
 
 __all__ = [
     "CheckpointError",
     "CommError",
     "ConfigError",
+    "Costs",
     "MegatronStrategy",
     "Schedule",
     "Topology",
+    "place_layers",
 ]
 
-_HOMES = {"MegatronStrategy": "lightning", "Schedule": "schedule", "Topology": "topology"}
+_HOMES = {
+    "MegatronStrategy": "lightning",
+    "Schedule": "schedule",
+    "Topology": "topology",
+    "Costs": "schedule",
+    "place_layers": "layers",
+}
 
 
 def __getattr__(name: str) -> object:

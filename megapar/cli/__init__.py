@@ -10,7 +10,7 @@ import sys
 import time
 from collections.abc import Sequence
 
-from megapar.cli.arguments import parse
+from megapar.cli.grammar import parse
 from megapar.cli.ranks import local_rank
 from megapar.errors import CheckpointError, CommError, ConfigError
 

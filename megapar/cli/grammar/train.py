@@ -1,0 +1,76 @@
+"""The arguments of `megapar train`."""
+
+import argparse
+from pathlib import Path
+
+from megapar.cli.grammar import values
+
+HELP = "train a GPT on a text file"
+ABOUT = "Train a byte-level GPT on a text file, then print a sample. Run again, it resumes."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("what to train").add_argument
+    add("--data", type=Path, metavar="FILE", help="text (default: Python's own documentation)")
+    add(
+        "--config",
+        type=Path,
+        metavar="FILE",
+        help="GPTConfig's fields in YAML or JSON, or a Hugging Face config.json "
+        "(default: a tiny Llama)",
+    )
+    add(
+        "--seq-length",
+        type=values.count,
+        metavar="N",
+        help="bytes in a sequence (default: the model's)",
+    )
+    add("--steps", type=values.count, default=500, metavar="N", help="steps in all (default: 500)")
+    add(
+        "--batch-size",
+        type=values.count,
+        default=24,
+        metavar="N",
+        help="sequences in a step, over all ranks (default: 24)",
+    )
+    add("--lr", type=values.rate, default=2e-3, metavar="X", help="learning rate (default: 0.002)")
+    add("--seed", type=values.seed, default=0, metavar="N", help="for all randomness (default: 0)")
+
+    add = parser.add_argument_group("how to split it").add_argument
+    add(
+        "--devices",
+        type=values.count,
+        metavar="N",
+        help="ranks on this host (default: every GPU, or on the CPU --tp times --pp)",
+    )
+    add("--tp", type=values.count, default=1, metavar="N", help="tensor-parallel size (default: 1)")
+    add("--pp", type=values.count, default=1, metavar="N", help="pipeline stages (default: 1)")
+    add(
+        "--micro-batch-size",
+        type=values.count,
+        metavar="N",
+        help="sequences in a pass (default: a replica's share, split only to fill a pipeline)",
+    )
+    add(
+        "--accelerator",
+        choices=["auto", "cpu", "gpu"],
+        default="auto",
+        help="(default: GPUs, if there are any)",
+    )
+
+    add = parser.add_argument_group("what comes out").add_argument
+    add(
+        "--out",
+        type=Path,
+        default=Path("runs/train"),
+        metavar="DIR",
+        help="for logs and checkpoints (default: runs/train)",
+    )
+    add(
+        "--save-every",
+        type=values.count,
+        default=100,
+        metavar="N",
+        help="steps between checkpoints and validations (default: 100)",
+    )
+    add("--prompt", type=values.prose, default="The ", metavar="TEXT", help="how the sample begins")
