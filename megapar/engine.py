@@ -20,9 +20,6 @@ from megapar.probe import Probe
 
 LossWeight = Callable[[Any], Tensor | float]
 
-# With this many microbatches for each stage, 1F1B idles for under a fifth of the step.
-_MICROBATCHES_PER_STAGE = 4
-
 
 @dataclass(frozen=True)
 class Batch:
@@ -72,7 +69,7 @@ class Engine:
         self._micro_batch_size = micro_batch_size
         self._loss_weight = loss_weight or _default_loss_weight(share.module)
         self._weighs_samples = self._loss_weight is batches.count_samples
-        self._executor = Executor(share.stage, share.groups)
+        self._executor = Executor(share)
         self._probed: set[str] = set()
         self._needs: list[set[int]] = [set() for _ in range(self.groups.pp.size)]
         self._optimizer: torch.optim.Optimizer | None = None
@@ -104,8 +101,10 @@ class Engine:
         if self._sharded is not None:
             self._sharded.release()
 
-    def train(self, step: Step, batch: Batch, accumulation: int = 1) -> Outcome:
-        """Add the gradients of `batch`, which is one of `accumulation` in its optimizer step."""
+    def train(
+        self, step: Step, batch: Batch, accumulation: int = 1, closes: bool = True
+    ) -> Outcome:
+        """Add the gradients of `batch`: one of `accumulation`, the last if it `closes`."""
         work = self._prepare("train", step, batch)
         fillers = len(work.microbatches) - len(work.weights)
         scales: list[Tensor] = []
@@ -115,7 +114,7 @@ class Engine:
             scales = [weight / divisor for weight in work.weights] + [self._scalar(0)] * fillers
         # A mean over nothing has the gradient 0/0, which no factor would turn into zero.
         is_empty = _on_host_soon(torch.stack([*work.weights, *[self._scalar(1)] * fillers]) == 0)
-        return self._run(step, work, Backward(self.optimizer.sink, scales, is_empty))
+        return self._run(step, work, Backward(self.optimizer.sink, scales, is_empty, closes))
 
     def evaluate(self, kind: str, step: Step, batch: Batch) -> Outcome:
         """Run forward passes only. Each `kind` of step is probed once."""
@@ -124,7 +123,7 @@ class Engine:
     def _prepare(self, kind: str, step: Step, batch: Batch) -> _Work:
         size = self._micro_batch_size or batches.count_samples(batch.data)
         if self._micro_batch_size is None and self.groups.pp.size > 1:
-            size = max(1, size // (_MICROBATCHES_PER_STAGE * self.groups.pp.size))
+            size = max(1, size // self._executor.wanted_microbatches)
         pieces = batches.split(batch.data, size)
         if kind not in self._probed:
             # Inference mode would hide from the trace the operators that others are made of.
@@ -161,8 +160,8 @@ class Engine:
         microbatch = batches.split(batch, size)[0]
         if share.tensor_parallel:
             probe.check_plan(share.tensor_parallel, microbatch)
-        if share.stage:
-            needs = probe.trace(share.stage, microbatch)
+        if share.pipeline:
+            needs = probe.trace(share.pipeline, microbatch)
             self._needs = [old | new for old, new in zip(self._needs, needs, strict=True)]
             if kind == "train" and not share.is_settled:
                 share.settle(self._needs)

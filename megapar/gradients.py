@@ -4,9 +4,10 @@ A producer acquires a parameter's buffer, adds to it, and reports it ready. `par
 set only while microbatches run, so the `zero_grad` that Lightning calls after them loses nothing.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +17,13 @@ from torch.utils.hooks import RemovableHandle
 from megapar.placement import Placement
 
 _ATTRIBUTE = "_megapar_slot"
+
+
+class Pass(NamedTuple):
+    """One microbatch's way back through one of this rank's chunks."""
+
+    chunk: int
+    microbatch: int
 
 
 @dataclass(frozen=True)
@@ -34,10 +42,12 @@ class Slot:
         self.sink.touched[self.index] = True
 
     def add_product(self, left: Tensor, right: Tensor) -> None:
-        """Add `left @ right` to the buffer: now, or at the end of `collecting` if there is room."""
+        """Add `left @ right` to the buffer: now, in a weight pass, or when `collecting` ends."""
         self.ready()
         nbytes = left.nbytes + right.nbytes
-        if nbytes <= self.sink.spare_nbytes:
+        if self.sink.splits:
+            self.sink.put_off.append((self.buffer, left, right))
+        elif nbytes <= self.sink.spare_nbytes:
             self.sink.spare_nbytes -= nbytes
             self.sink.put_off.append((self.buffer, left, right))
         else:
@@ -76,8 +86,10 @@ class Sink:
     def __init__(self, records: int) -> None:
         self.touched = np.zeros(records, np.uint8)  # By record: has it had a gradient this step?
         self.in_backward = False
+        self.splits = False
         self.spare_nbytes = 0
         self.put_off: list[tuple[Tensor, Tensor, Tensor]] = []
+        self._waiting: dict[Pass, list[tuple[Tensor, Tensor, Tensor]]] = {}
         self._direct: list[tuple[Tensor, Slot]] = []
         self._hooked: list[tuple[Tensor, RemovableHandle]] = []
 
@@ -101,32 +113,47 @@ class Sink:
         self._direct, self._hooked = [], []
 
     @contextmanager
-    def collecting(self, spare_nbytes: int = 0) -> Iterator[None]:
+    def collecting(
+        self, order: Sequence[Pass], closes: bool, splits: bool, spare_nbytes: int = 0
+    ) -> Iterator[None]:
         """Have autograd add straight into the buffers, with no call into Python.
 
-        Weight gradients whose operands fit in `spare_nbytes` are computed at the end.
+        The passes of one batch will finish in `order`, and the optimizer steps next if it `closes`.
+        If the schedule `splits` them, each is a `backward` and later its `weights`. Otherwise,
+        weight gradients whose operands fit in `spare_nbytes` are computed at the end.
         """
-        self.spare_nbytes = spare_nbytes
+        self.splits, self.spare_nbytes = splits, spare_nbytes
         versions = [slot.buffer._version for _, slot in self._direct]
         for parameter, slot in self._direct:
             parameter.grad = slot.buffer
         try:
             yield
-            with torch.no_grad():
-                for buffer, left, right in self.put_off:
-                    buffer.addmm_(left, right)
+            _add_products(self.put_off)
         finally:
             self.put_off.clear()
+            self._waiting.clear()
             for (parameter, slot), version in zip(self._direct, versions, strict=True):
                 if slot.buffer._version != version:
                     slot.ready()
                 slot.collect(parameter)
 
     @contextmanager
-    def backward(self) -> Iterator[None]:
+    def backward(self, which: Pass) -> Iterator[None]:
         """Mark the engine's backward pass, as opposed to a `torch.autograd.grad` in a step."""
         self.in_backward = True
         try:
             yield
         finally:
             self.in_backward = False
+        if self.splits:
+            self._waiting[which], self.put_off = self.put_off, []
+
+    def weights(self, which: Pass) -> None:
+        """Compute the weight gradients that the backward pass `which` has put off."""
+        _add_products(self._waiting.pop(which))
+
+
+@torch.no_grad()
+def _add_products(products: list[tuple[Tensor, Tensor, Tensor]]) -> None:
+    for buffer, left, right in products:
+        buffer.addmm_(left, right)

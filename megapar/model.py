@@ -1,8 +1,8 @@
 """This rank's share of a model: the user's own module, cut in place."""
 
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -17,7 +17,8 @@ from megapar.nn.parallelize import TensorParallel
 from megapar.nn.plan import resolve
 from megapar.pipeline import standins
 from megapar.pipeline.blocks import find_blocks
-from megapar.pipeline.stage import Stage
+from megapar.pipeline.options import PipelineOptions
+from megapar.pipeline.stage import Pipeline
 from megapar.placement import Placement, Table
 
 _ATTRIBUTE = "_megapar_share"
@@ -37,7 +38,7 @@ class Cuts:
     """How to divide a model, beyond the sizes of the layout. None leaves it to the model."""
 
     tp_plan: Mapping[str, str] | None = None
-    pipeline_blocks: str | None = None
+    pipeline: PipelineOptions = field(default_factory=PipelineOptions)
 
 
 class ModelShare:
@@ -52,26 +53,26 @@ class ModelShare:
         self.table = Table(module, groups.pp.size)
         self._check_model()
         self.tensor_parallel: TensorParallel | None = None
-        self.stage: Stage | None = None
+        self.pipeline: Pipeline | None = None
         if groups.tp.size > 1:
             self.tensor_parallel = TensorParallel(module, self.table, cuts.tp_plan, groups.tp)
         elif cuts.tp_plan is not None:  # Checked all the same, so that a laptop finds the typo.
             resolve(module, cuts.tp_plan)
         if groups.pp.size > 1:
-            place = (groups.pp.index, groups.pp.size, groups.device)
-            self.stage = Stage(module, cuts.pipeline_blocks, *place)
-        elif cuts.pipeline_blocks is not None:
-            find_blocks(module, cuts.pipeline_blocks)
+            self.pipeline = Pipeline(module, cuts.pipeline, groups.pp, groups.device)
+        elif cuts.pipeline.blocks is not None:
+            find_blocks(module, cuts.pipeline.blocks)
 
         # Nothing is refused from here on, so a refused model is still whole.
-        self.is_settled = self.stage is None
+        self.is_settled = self.pipeline is None
+        self.last_rank = self.pipeline.last_rank if self.pipeline else 0  # It computes the loss.
         self._outside_blocks = set(self.table)
         if self.tensor_parallel:
             self.tensor_parallel.apply()
-        if self.stage:
-            self._assign_blocks(self.stage)
-            self.stage.cut()
-        if self.tensor_parallel or self.stage:
+        if self.pipeline:
+            self._assign_blocks(self.pipeline)
+            self.pipeline.cut()
+        if self.tensor_parallel or self.pipeline:
             vars(module)[_ATTRIBUTE] = self
             _keep_to_the_layers(module)
         self._distribute(vars(module).pop(_RECORDER, None))
@@ -94,7 +95,12 @@ class ModelShare:
                 "ranks. Build it once (let configure_model return early the second time)."
             )
         vars(module).pop(_RECORDER, None)
+        share.cuts = cuts  # Equal, but for what does not bear on the division.
         return share
+
+    def forwarding(self, chunk: int) -> AbstractContextManager[None]:
+        """Around each forward pass, in training, evaluation and probes alike."""
+        return nullcontext()
 
     def holds(self, record: Placement) -> bool:
         return self.groups.pp.index in record.stages
@@ -116,7 +122,7 @@ class ModelShare:
             else:
                 # Every stage keeps a buffer, but one stage's values are saved. Only the last
                 # runs the whole step, so only there is a counter sure to be right.
-                record.stages = stages[:1] or record.stages[-1:]
+                record.stages = stages[:1] or (self.last_rank,)
                 record.everywhere = True
         self.is_settled = True
 
@@ -158,14 +164,14 @@ class ModelShare:
                     "cannot hold yet. Keep that state in a buffer, or in on_save_checkpoint."
                 )
 
-    def _assign_blocks(self, stage: Stage) -> None:
-        inside = f"{stage.path}."
-        names = list(self.module.get_submodule(stage.path)._modules)
+    def _assign_blocks(self, pipeline: Pipeline) -> None:
+        inside = f"{pipeline.path}."
+        names = list(self.module.get_submodule(pipeline.path)._modules)
         for record in self.table:
             # One that also has a name outside the blocks is left to the trace.
             if all(name.startswith(inside) for name in record.names):
                 blocks = (name.removeprefix(inside).partition(".")[0] for name in record.names)
-                record.stages = tuple(sorted({stage.stage_of(names.index(b)) for b in blocks}))
+                record.stages = tuple(sorted({pipeline.rank_of(names.index(b)) for b in blocks}))
                 self._outside_blocks.remove(record)
 
     def _distribute(self, recorder: Recorder | None) -> None:

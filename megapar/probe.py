@@ -19,7 +19,7 @@ from megapar.errors import ConfigError
 from megapar.model import ModelShare
 from megapar.nn.parallelize import TensorParallel
 from megapar.pipeline.executor import Executor, Step
-from megapar.pipeline.stage import NO_PIPELINE, Stage, tensors_in
+from megapar.pipeline.stage import NO_PIPELINE, Pipeline, tensors_in
 from megapar.pipeline.trace import Trace
 
 
@@ -56,10 +56,10 @@ class Probe:
             "'colwise_gather_output' with 'rowwise_split_input' where all features are needed."
         )
 
-    def trace(self, stage: Stage, microbatch: Any) -> list[set[int]]:
+    def trace(self, pipeline: Pipeline, microbatch: Any) -> list[set[int]]:
         """Return the records that each stage needs, or refuse a model that cannot be cut."""
         with self._sandbox():
-            trace = Trace(stage, self._share.table)
+            trace = Trace(pipeline, self._share.table)
 
             def traced(microbatch: Any) -> Any:
                 with trace:

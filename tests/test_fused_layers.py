@@ -8,7 +8,7 @@ from torch import nn
 
 from megapar import ConfigError
 from megapar._core import kernels
-from megapar.gradients import Sink
+from megapar.gradients import Pass, Sink
 from megapar.nn.fused import fused_layers
 from megapar.placement import Table
 
@@ -40,10 +40,10 @@ def test_equals_torch_in_double_precision(name, loss):
 
     sink, buffer = Sink(2), torch.ones_like(layer.weight)
     sink.attach(Table(layer, 1).named["weight"], buffer)
-    with fused_layers(layer), sink.collecting():
+    with fused_layers(layer), sink.collecting([Pass(0, 0)], closes=True, splits=False):
         assert isinstance(layer(x).grad_fn, torch.autograd.function.BackwardCFunction)
         value = loss(layer, x)
-        with sink.backward():
+        with sink.backward(Pass(0, 0)):
             value.backward()
 
     assert sink.touched[0] and "forward" not in vars(layer)

@@ -11,13 +11,14 @@ class Watcher(L.LightningModule):
     def __init__(self):
         super().__init__()
         self.layer = torch.nn.Linear(1, 1)
-        self.positions, self.sources, self.hooks = [], [], []
+        self.positions, self.sources, self.hooks, self.closes = [], [], [], []
 
     def training_step(self, batch):
         trainer = self.trainer
         self.positions.append(
             (internals.training_batch_number(trainer), internals.epoch_is_over(trainer))
         )
+        self.closes.append(internals.batch_closes_step(trainer))
         return self.layer(batch).sum()
 
     def validation_step(self, batch, batch_idx, dataloader_idx):
@@ -47,6 +48,14 @@ def test_training_batch_number_and_epoch_is_over():
     model = Watcher()
     trainer().fit(model, loader(3))
     assert model.positions == [(0, False), (1, True), (2, False), (3, True)]
+
+
+def test_batch_closes_step():
+    model = Watcher()
+    L.Trainer(accelerator="cpu", barebones=True, max_epochs=1, accumulate_grad_batches=2).fit(
+        model, loader(3)
+    )
+    assert model.closes == [False, True, True]
 
 
 def test_loaders_of_batch():
@@ -97,4 +106,4 @@ def test_swap_sampler_injection():
 
 def test_own_attributes():
     ours = set(vars(Watcher())) - internals.own_attributes()
-    assert ours == {"positions", "sources", "hooks", "_buffers"}
+    assert ours == {"positions", "sources", "hooks", "closes", "_buffers"}

@@ -124,8 +124,13 @@ class Groups:
     def __deepcopy__(self, memo: dict[int, Any]) -> "Groups":
         return self
 
-    def named(self, name: str) -> Group:
-        return self._group(name, self._members(name), self.backend)
+    def named(self, name: str, backend: str | None = None) -> Group:
+        return self._group(name, self._members(name), backend or self.backend)
+
+    def aside(self, name: str) -> Group:
+        """Return a host group of its own, whose messages need no order with any other group's."""
+        backend = "gloo" if self.backend == "gloo" else "megapar"
+        return self._group((name, "aside"), self._members(name), backend)
 
     def of_stages(self, stages: tuple[int, ...]) -> Group:
         """Return the ranks of this pipeline at `stages`, or this rank alone if it is at none."""

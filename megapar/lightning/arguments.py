@@ -7,7 +7,6 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import StochasticWeightAveraging, WeightAveraging
-from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from megapar.errors import ConfigError, suggestion
@@ -15,25 +14,7 @@ from megapar.nn.plan import check_styles
 
 _AVERAGING = (StochasticWeightAveraging, WeightAveraging)
 
-_FREE = {
-    "tensor_model_parallel_size",
-    "pipeline_model_parallel_size",
-    "parallel_devices",
-    "cluster_environment",
-    "find_unused_parameters",  # Unused parameters are always found.
-    "lazy_init",
-    "use_tp_pp_dp_mapping",
-    "tp_plan",
-    "pipeline_blocks",
-    "micro_batch_size",
-    "loss_weight",
-    "process_group_backend",
-    "timeout",
-    "accelerator",
-    "precision_plugin",
-}
-
-# The rest are NeMo's. Besides its default, each takes the values that say what happens anyway.
+# An argument in no `_ARGUMENTS` takes its default, or these, which say what happens anyway.
 _ALSO = {
     "virtual_pipeline_model_parallel_size": 1,
     "ckpt_async_save": False,
@@ -70,10 +51,9 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
 }
 
 
-def check_arguments(
-    constructor: Callable[..., None], given: Mapping[str, Any], unknown: Mapping[str, Any]
-) -> None:
-    parameters = inspect.signature(constructor).parameters
+def check_arguments(strategy: type, given: Mapping[str, Any], unknown: Mapping[str, Any]) -> None:
+    parameters = inspect.signature(strategy).parameters
+    working = {name for base in strategy.__mro__ for name in vars(base).get("_ARGUMENTS", ())}
     defaults = {name: p.default for name, p in parameters.items() if p.default is not p.empty}
     for name in unknown:
         raise ConfigError(f"MegatronStrategy has no argument {name!r}.{suggestion(name, defaults)}")
@@ -83,7 +63,7 @@ def check_arguments(
     if given["tp_plan"] is not None:
         check_styles(given["tp_plan"])
     for name, default in defaults.items():
-        if name not in _FREE and given[name] not in (default, _ALSO.get(name, default)):
+        if name not in working and given[name] not in (default, _ALSO.get(name, default)):
             raise ConfigError(
                 f"{name}={given[name]!r} is not supported yet, and is refused so that it is not "
                 f"ignored. Leave it out, or pass {_ALSO.get(name, default)!r}."
@@ -92,22 +72,12 @@ def check_arguments(
 
 def check_trainer(trainer: Trainer, fitting: bool, synchronises_batch_norm: bool) -> None:
     """Refuse what would otherwise be ignored, or trained wrongly."""
-    module, strategy = trainer.lightning_module, trainer.strategy
+    module = trainer.lightning_module
     refusals = [
         (
             trainer.predicting,
             "Trainer.predict",
             "Load strategy.full_state_dict() into a new model and predict with that",
-        ),
-        (
-            type(strategy.checkpoint_io) is not TorchCheckpointIO,
-            f"the checkpoint plugin {type(strategy.checkpoint_io).__name__}",
-            "Remove it: each rank writes its own part of a checkpoint",
-        ),
-        (
-            fitting and trainer.precision in ("16-mixed", "16-true"),
-            f"precision={trainer.precision!r}, which needs loss scaling,",
-            "Use 'bf16-mixed', 'bf16-true' or '32-true'",
         ),
         (
             fitting and synchronises_batch_norm,

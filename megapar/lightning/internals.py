@@ -56,6 +56,11 @@ def before_optimizer_step(trainer: Trainer, optimizer: Optimizer) -> None:
     trainer.precision_plugin._after_closure(trainer.lightning_module, optimizer)
 
 
+def batch_closes_step(trainer: Trainer) -> bool:
+    """Whether the optimizer steps after this batch, which may also be the last of an epoch."""
+    return not trainer.fit_loop._should_accumulate()
+
+
 def own_attributes() -> set[str]:
     """Return the attributes that Lightning and torch keep on a module for their own use."""
     return set(vars(LightningModule())) - {"_buffers"}

@@ -60,8 +60,8 @@ class _Extras(NamedTuple):
 class Relay:
     """For one module. All ranks must call `around` together."""
 
-    def __init__(self, module: LightningModule, groups: Groups) -> None:
-        self._module, self._groups = module, groups
+    def __init__(self, module: LightningModule, groups: Groups, last_rank: int) -> None:
+        self._module, self._groups, self._last_rank = module, groups, last_rank
         self._keys: dict[_Key, int] = {}
         self._readings: list[_Reading] = []
         self._metrics = {name: m for name, m in module.named_modules() if isinstance(m, Metric)}
@@ -69,7 +69,7 @@ class Relay:
         # The tally of a rank that has none: for a sum, and for a maximum.
         nothing = torch.tensor([[0, 0, 0], [-torch.inf, 0, 0]], dtype=torch.float64)
         self._nothing = nothing.to(groups.device).unbind()
-        self._speaks = groups.pp.index == groups.pp.size - 1 and groups.tp.index == 0
+        self._speaks = groups.pp.index == last_rank and groups.tp.index == 0
 
     def around(
         self, step: Callable[[Any], Any], run: Callable[[Callable[[Any], Result]], Outcome]
@@ -200,10 +200,10 @@ class Relay:
 
     def _from_last_stage(self, value: Any) -> Any:
         pipeline = self._groups.host_pp
-        if pipeline.index == pipeline.size - 1:
+        if pipeline.index == self._last_rank:
             pipeline.broadcast_object(tree_map_only(Tensor, _Travelling.of, value), pipeline.index)
             return value[0], []
-        received = pipeline.broadcast_object(None, pipeline.size - 1)
+        received = pipeline.broadcast_object(None, self._last_rank)
         return tree_map_only(_Travelling, lambda x: x.arrive(self._groups.device), received)
 
     def _deliver(self, keys: list[_Key], merged: list[tuple[Tensor, Tensor]], rest: Any) -> Any:

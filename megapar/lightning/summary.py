@@ -16,9 +16,9 @@ def summary(share: ModelShare) -> str:
     for stage in range(groups.pp.size):
         held = sum(math.prod(r.local_shape(0)) for r in parameters if stage in r.stages)
         layers = "all layers"
-        if share.stage:
-            own = share.stage.ranges[stage]
+        if share.pipeline:
+            own = share.pipeline.ranges[stage]
             layers = f"layers {own[0]}-{own[-1]}" if len(own) > 1 else f"layer {own[0]}"
-            layers += f" of {share.stage.path}"
+            layers += f" of {share.pipeline.path}"
         lines.append(f"  stage {stage}: {layers}, {held:,} parameters on a rank")
     return "\n".join(lines)

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from megapar import rng
-from megapar.distributed.groups import Groups
-from megapar.gradients import Sink
+from megapar.gradients import Pass, Sink
+from megapar.model import ModelShare
 from megapar.pipeline.link import EarlierStageFailed, Link
-from megapar.pipeline.stage import Passage, Stage, Watcher, tensors_in
+from megapar.pipeline.stage import Passage, Watcher, tensors_in
 from megapar.schedule import Schedule
 
 # A stage idles while those before it run their last backward passes. Weight gradients, for which
@@ -35,6 +35,7 @@ class Backward(NamedTuple):
     sink: Sink
     scales: Sequence[Tensor]  # What the last stage multiplies the loss by.
     is_skipped: Callable[[int], bool]
+    closes: bool  # The optimizer steps next.
 
 
 Step = Callable[[Any], Result]
@@ -46,8 +47,10 @@ class Executor:
     All ranks of one replica must make each call, with the same microbatches and seeds.
     """
 
-    def __init__(self, stage: Stage | None, groups: Groups) -> None:
-        self.stage, self.groups, self.link = stage, groups, Link(groups)
+    def __init__(self, share: ModelShare) -> None:
+        groups, self._share = share.groups, share
+        self.stage, self.groups, self.link = share.pipeline, groups, Link(groups)
+        self.wanted_microbatches = 4 * groups.pp.size
         self.is_first = groups.pp.index == 0
         self.is_last = groups.pp.index == groups.pp.size - 1
 
@@ -62,7 +65,12 @@ class Executor:
         name = "forward-only" if backward is None else "1f1b"
         run = _Run(self, step, microbatches, seeds, backward)
         spare_nbytes = 0 if self.is_first else _PUT_OFF_NBYTES
-        collecting = backward.sink.collecting(spare_nbytes) if backward else nullcontext()
+        order = [Pass(0, i) for i in range(len(microbatches))]
+        collecting = (
+            backward.sink.collecting(order, backward.closes, False, spare_nbytes)
+            if backward
+            else nullcontext()
+        )
         with rng.preserved(self.groups.device), collecting:
             schedule = _schedule(name, self.groups.pp.size, len(microbatches))
             schedule._run(self.groups.pp.index, run.handlers())
@@ -93,9 +101,10 @@ class Executor:
     def forward(self, passage: Passage, step: Step, microbatch: Any, seed: int) -> Any:
         """Return the step's `Result` on the last stage, and what to send on the others."""
         rng.reseed(seed, self.groups.device)
-        if self.stage is None:
-            return step(microbatch)
-        return self.stage.forward(passage, partial(step, microbatch))
+        with self._share.forwarding(0):
+            if self.stage is None:
+                return step(microbatch)
+            return self.stage.forward(passage, partial(step, microbatch))
 
 
 class _Run:
@@ -159,8 +168,11 @@ class _Run:
         passage, stage = self._passages.pop(index), self._executor.stage
         roots, gradients = self._roots.pop(index), self._gradients.pop(index, None)
         # A stage that is frozen, as is all before it, has no roots.
-        if roots and not self._backward.is_skipped(index):
-            with self._backward.sink.backward(), stage.holding(passage) if stage else nullcontext():
+        with (
+            self._backward.sink.backward(Pass(chunk, index)),
+            stage.holding(passage) if stage else nullcontext(),
+        ):
+            if roots and not self._backward.is_skipped(index):
                 torch.autograd.backward(roots, gradients)
         if not self._executor.is_first:
             self._outgoing[index] = [

@@ -16,8 +16,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from megapar import rng
 from megapar._core.topology import stage_bounds
+from megapar.distributed.groups import Group
 from megapar.errors import ConfigError
 from megapar.pipeline.blocks import find_blocks
+from megapar.pipeline.options import PipelineOptions
 from megapar.pipeline.standins import junk
 
 NO_PIPELINE = "or use pipeline_model_parallel_size=1."
@@ -60,30 +62,33 @@ class _Done(BaseException):
 class _Border(nn.Module):
     """Mixed into each block's class, to come before its hooks and any recomputation of its own."""
 
-    _megapar_place: tuple["Stage", int]
+    _megapar_place: tuple["Pipeline", int]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         stage, index = self._megapar_place
         return stage.call(index, super().__call__, args, kwargs)
 
 
-class Stage:
+class Pipeline:
     """The blocks `self.own` of a model. Making it changes nothing; `cut` does."""
 
     def __init__(
-        self, model: nn.Module, path: str | None, index: int, stages: int, device: torch.device
+        self, model: nn.Module, options: PipelineOptions, group: Group, device: torch.device
     ) -> None:
-        self.path, self.blocks = find_blocks(model, path)
+        self.path, self.blocks = find_blocks(model, options.blocks)
+        index, stages = group.index, group.size
         bounds = stage_bounds(len(self.blocks), stages).tolist()
         self.ranges = [range(bounds[i], bounds[i + 1]) for i in range(stages)]
         self.own, self.is_last = self.ranges[index], index == stages - 1
+        self.chunks = [self.own]  # The blocks that this rank holds.
+        self.last_rank = stages - 1
         self._device = device
         self._passage: Passage | None = None
 
     def name(self, index: int) -> str:
         return f"{self.path}.{index}"
 
-    def stage_of(self, index: int) -> int:
+    def rank_of(self, index: int) -> int:
         return next(stage for stage, blocks in enumerate(self.ranges) if index in blocks)
 
     def cut(self) -> None:

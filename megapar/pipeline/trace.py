@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from megapar.operators import SHAPE_ONLY, written_by
-from megapar.pipeline.stage import NO_PIPELINE, Stage, tensors_in
+from megapar.pipeline.stage import NO_PIPELINE, Pipeline, tensors_in
 from megapar.placement import Placement, Table
 
 
@@ -38,7 +38,7 @@ _Labels = frozenset[Placement | _Skipped | _Inside | str]
 class Trace(TorchDispatchMode):
     """Active during a forward pass of `stage`, and given to it as its watcher."""
 
-    def __init__(self, stage: Stage, table: Table) -> None:
+    def __init__(self, stage: Pipeline, table: Table) -> None:
         super().__init__()
         self.needed: set[Placement] = set()
         self.complaint: str | None = None

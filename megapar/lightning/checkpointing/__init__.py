@@ -1,0 +1,3 @@
+"""A Trainer's checkpoints."""
+
+__all__: list[str] = []

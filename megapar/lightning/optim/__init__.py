@@ -1,0 +1,3 @@
+"""Optimizers and precision under a Trainer."""
+
+__all__: list[str] = []
