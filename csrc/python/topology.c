@@ -101,6 +101,82 @@ static PyObject *stage_bounds(PyObject *Py_UNUSED(module), PyObject *args, PyObj
     return (PyObject *)bounds;
 }
 
+static PyObject *read_layout(PyObject *Py_UNUSED(module), PyObject *args) {
+    const char *text;
+    Py_ssize_t length;
+    if (!PyArg_ParseTuple(args, "y#:read_layout", &text, &length)) return NULL;
+    PyArrayObject *layers = mp_py_new_table(MP_MOST_STAGES, MP_PY_VECTOR);
+    if (!layers) return NULL;
+    mp_stage_layout layout = {.layers = PyArray_DATA(layers)};
+    size_t at = 0;
+    mp_error err;
+    mp_status status = mp_stage_layout_read(text, (size_t)length, &layout, &at, &err);
+    if (!status)
+        return Py_BuildValue("NL", mp_py_first_rows(layers, layout.stages),
+                             (long long)layout.mtp_layers);
+    Py_DECREF(layers);
+    if (status != MP_INVALID) return refuse(status, &err);
+    PyObject *fault = Py_BuildValue("sn", err.message, (Py_ssize_t)at);
+    if (fault) PyErr_SetObject(PyExc_ValueError, fault);
+    Py_XDECREF(fault);
+    return NULL;
+}
+
+typedef struct {
+    mp_dealing dealing;
+    mp_stage_layout layout;
+    PyArrayObject *layers; /* Owned: the memory of `layout`, or NULL. */
+    int64_t chunks;
+} checked_dealing;
+
+/* Fills `out` from a tuple. The caller releases out->layers, whatever the result. */
+static int check_dealing(PyObject *given, checked_dealing *out) {
+    long long ranks, chunks, first, last;
+    int embedding, loss, v;
+    PyObject *layers;
+    if (!PyArg_Parse(given, "(LLLLpppO)", &ranks, &chunks, &first, &last, &embedding, &loss, &v,
+                     &layers))
+        return 0;
+    out->dealing = (mp_dealing){ranks, chunks, first, last, embedding, loss, v, NULL};
+    if (layers != Py_None) {
+        out->layers = mp_py_copy_table(layers, "layout", NPY_INT64, MP_PY_VECTOR);
+        if (!out->layers) return 0;
+        out->layout = (mp_stage_layout){PyArray_SIZE(out->layers), PyArray_DATA(out->layers), 0};
+        out->dealing.layout = &out->layout;
+    }
+    mp_error err;
+    mp_status status = mp_dealing_chunks(&out->dealing, &out->chunks, &err);
+    if (status) refuse(status, &err);
+    return !status;
+}
+
+static PyObject *chunks(PyObject *Py_UNUSED(module), PyObject *given) {
+    checked_dealing checked = {0};
+    int valid = check_dealing(given, &checked);
+    Py_XDECREF(checked.layers);
+    return valid ? PyLong_FromLongLong(checked.chunks) : NULL;
+}
+
+static PyObject *deal(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *given;
+    long long layers;
+    double embedding_cost, head_cost;
+    if (!PyArg_ParseTuple(args, "OLdd:deal", &given, &layers, &embedding_cost, &head_cost))
+        return NULL;
+    checked_dealing checked = {0};
+    PyArrayObject *bounds = NULL;
+    if (check_dealing(given, &checked))
+        bounds = mp_py_new_table(checked.dealing.ranks * checked.chunks + 1, MP_PY_VECTOR);
+    mp_layer_stack stack = {layers, embedding_cost, head_cost};
+    mp_error err;
+    mp_status status =
+        bounds ? mp_deal_layers(&checked.dealing, &stack, PyArray_DATA(bounds), &err) : MP_OK;
+    Py_XDECREF(checked.layers);
+    if (!status) return (PyObject *)bounds;
+    Py_DECREF(bounds);
+    return refuse(status, &err);
+}
+
 static PyMethodDef methods[] = {
     {"size", size, METH_VARARGS, "The number of ranks in each group of a name."},
     {"group", group, METH_VARARGS, "One rank's group of a name."},
@@ -108,6 +184,10 @@ static PyMethodDef methods[] = {
     {"coordinates", coordinates, METH_VARARGS, "A rank's position on each axis."},
     {"stage_bounds", (PyCFunction)(void (*)(void))stage_bounds, METH_VARARGS | METH_KEYWORDS,
      "Where each pipeline stage's layers begin, and where the last one's end."},
+    {"read_layout", read_layout, METH_VARARGS,
+     "Each stage's decoder layers, and the MTP layers. Raises ValueError(reason, offset)."},
+    {"chunks", chunks, METH_O, "Checks a dealing, and returns the chunks on each rank."},
+    {"deal", deal, METH_VARARGS, "Where each stage's layers begin, and where the last one's end."},
     {NULL, NULL, 0, NULL},
 };
 

@@ -1,9 +1,10 @@
-/* Which ranks work together. Everything is arithmetic on a small value: a rank finds its own
- * groups without listing the others', and nothing allocates. */
+/* Which ranks work together, and which layers they hold. Groups are arithmetic on a small value: a
+ * rank finds its own without listing the others'. No function keeps memory past its return. */
 #ifndef MP_TOPOLOGY_H
 #define MP_TOPOLOGY_H
 
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
 
 #include "base/status.h"
@@ -67,6 +68,43 @@ mp_status mp_family_group(const mp_family *family, int64_t rank, int64_t *member
 
 /* Writes every group to members[family->count][family->size], ordered by their first ranks. */
 void mp_family_groups(const mp_family *family, int64_t *members);
+
+enum { MP_MOST_LAYERS = 16384, MP_MOST_STAGES = 16384, MP_LONGEST_LAYOUT = 65536 };
+
+/* What a layout string says. */
+typedef struct {
+    int64_t stages;
+    int64_t *layers; /* Decoder layers of each stage. The caller's memory. */
+    int64_t mtp_layers;
+} mp_stage_layout;
+
+/* Reads Megatron's notation, such as "Et*2|(tt|)*2tL", into `out`, whose `layers` has room for
+ * MP_MOST_STAGES. On MP_INVALID, *at is the offset of the character at fault, or `length`. */
+mp_status mp_stage_layout_read(const char *text, size_t length, mp_stage_layout *out, size_t *at,
+                               mp_error *err);
+
+/* How layers are to be dealt. A count of 0 stands for "not given". */
+typedef struct {
+    int64_t ranks, chunks;
+    int64_t first, last; /* Layers of the first and last rank; in a V, of those stages. */
+    bool count_embedding, count_loss; /* Each takes the place of one layer. */
+    bool v; /* Rank r holds stages r and 2 * ranks - 1 - r, not r, r + ranks, ... */
+    const mp_stage_layout *layout; /* Borrowed, or NULL. */
+} mp_dealing;
+
+/* Checks all that does not depend on the model, and gives the number of chunks on each rank. */
+mp_status mp_dealing_chunks(const mp_dealing *dealing, int64_t *chunks, mp_error *err);
+
+/* The time of the model's parts, with one layer as the unit. */
+typedef struct {
+    int64_t layers;
+    double embedding_cost, head_cost;
+} mp_layer_stack;
+
+/* Writes bounds[ranks * chunks + 1]: stage s holds the layers [bounds[s], bounds[s + 1]). Layers
+ * that divide evenly are dealt evenly. Others make the heaviest rank as light as it can be. */
+mp_status mp_deal_layers(const mp_dealing *dealing, const mp_layer_stack *stack, int64_t *bounds,
+                         mp_error *err);
 
 /* Deals layers to stages in order: stage s holds [bounds[s], bounds[s + 1]). Earlier stages take
  * the remainder, since the last also has the head. With NULL bounds it only checks the sizes. */

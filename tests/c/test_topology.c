@@ -78,7 +78,77 @@ static void test_stage_bounds(void) {
     CHECK(mp_stage_bounds(2, 3, bounds, NULL) == MP_INVALID);
 }
 
+/* Every short string, in memory of its exact length: read or refused, with an offset inside it. */
+static void test_every_short_layout(void) {
+    static const char ALPHABET[] = "t|()*2,";
+    static int64_t layers[MP_MOST_STAGES];
+    enum { LETTERS = sizeof ALPHABET - 1, LENGTH = 7 };
+    char *text = malloc(LENGTH);
+    CHECK(text);
+    int accepted = 0;
+    for (int code = 0; code < 16807; code += 3) {
+        text[0] = 'E';
+        for (int i = 1, rest = code; i < LENGTH - 1; i++, rest /= LETTERS)
+            text[i] = ALPHABET[rest % LETTERS];
+        text[LENGTH - 1] = code % 5 ? 'L' : '*';
+        mp_stage_layout layout = {.layers = layers};
+        size_t at = SIZE_MAX;
+        accepted += mp_stage_layout_read(text, LENGTH, &layout, &at, NULL) == MP_OK;
+        CHECK(at <= LENGTH);
+    }
+    CHECK(accepted > 50);
+    free(text);
+}
+
+static void test_layouts_at_the_limits(void) {
+    static int64_t layers[MP_MOST_STAGES];
+    const struct {
+        const char *text;
+        mp_status status;
+    } cases[] = {{"Et*65534L", MP_OK},
+                 {"Et*65535L", MP_INVALID},
+                 {"Et*65536L", MP_INVALID},
+                 {"E|*16383L", MP_OK},
+                 {"E|*16384L", MP_INVALID}};
+    for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
+        mp_stage_layout layout = {.layers = layers};
+        size_t at;
+        CHECK(mp_stage_layout_read(cases[i].text, strlen(cases[i].text), &layout, &at, NULL) ==
+              cases[i].status);
+    }
+}
+
+static void test_every_layer_is_dealt_once(void) {
+    int accepted = 0;
+    for (int i = 0; i < 8 * 256 * 20; i++) {
+        mp_dealing dealing = {.ranks = 1 + i % 4,
+                              .chunks = i / 4 % 4,
+                              .first = i / 16 % 4,
+                              .last = i / 64 % 4,
+                              .count_embedding = i / 256 % 2,
+                              .count_loss = i / 512 % 2,
+                              .v = i / 1024 % 2};
+        mp_layer_stack stack = {1 + i / 2048, 0.5 * (i % 3), 0.75 * (i % 5)};
+        int64_t chunks;
+        if (mp_dealing_chunks(&dealing, &chunks, NULL)) continue;
+        int64_t stages = dealing.ranks * chunks;
+        int64_t *bounds = calloc((size_t)stages + 1, sizeof *bounds);
+        CHECK(bounds);
+        if (mp_deal_layers(&dealing, &stack, bounds, NULL) == MP_OK) {
+            accepted++;
+            CHECK(bounds[0] == 0 && bounds[stages] == stack.layers);
+            for (int64_t s = 0; s < stages; s++)
+                CHECK(bounds[s + 1] - bounds[s] >= (s > 0 && s < stages - 1));
+        }
+        free(bounds);
+    }
+    CHECK(accepted > 2000);
+}
+
 int main(void) {
+    test_every_short_layout();
+    test_layouts_at_the_limits();
+    test_every_layer_is_dealt_once();
     test_small_topologies();
     test_the_longest_messages_are_whole();
     test_stage_bounds();
