@@ -10,7 +10,7 @@ from megapar.errors import CheckpointError, CommError, ConfigError
 
 if TYPE_CHECKING:
     from megapar.layers import place_layers
-    from megapar.lightning import MegatronStrategy
+    from megapar.lightning import DistributedDataParallelConfig, LayerZeROConfig, MegatronStrategy
     from megapar.schedule import Costs, Schedule
     from megapar.topology import Topology
 
@@ -19,6 +19,8 @@ __all__ = [
     "CommError",
     "ConfigError",
     "Costs",
+    "DistributedDataParallelConfig",
+    "LayerZeROConfig",
     "MegatronStrategy",
     "Schedule",
     "Topology",
@@ -26,6 +28,8 @@ __all__ = [
 ]
 
 _HOMES = {
+    "DistributedDataParallelConfig": "lightning",
+    "LayerZeROConfig": "lightning",
     "MegatronStrategy": "lightning",
     "Schedule": "schedule",
     "Topology": "topology",
