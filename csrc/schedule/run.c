@@ -3,8 +3,8 @@
 
 #include <inttypes.h>
 
-mp_status mp_schedule_run(const mp_action *actions, int64_t count, mp_action_handler handler,
-                          void *context, mp_error *err) {
+mp_status mp_actions_run(const mp_action *actions, int64_t count, mp_action_handler handler,
+                         void *context, mp_error *err) {
     for (int64_t i = 0; i < count; i++)
         if (actions[i].kind < 0 || actions[i].kind >= MP_ACTION_KINDS)
             return mp_fail(err, MP_INVALID, "Action %" PRId64 " is of unknown kind %" PRId64 ".", i,

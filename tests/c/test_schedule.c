@@ -1,55 +1,66 @@
-/* Lists fit their stated capacity, and the loop runs them without Python. */
+/* Every generator's orders verify, lower and run without Python, in arrays of their exact size. */
 #include "check.h"
 #include "schedule/schedule.h"
 
-typedef struct {
-    int64_t seen[MP_ACTION_KINDS];
-    int64_t allowed; /* Actions to accept before stopping the run. */
-} tally;
-
-static bool count_action(void *context, const mp_action *action) {
-    tally *t = context;
-    CHECK(action->microbatch == t->seen[action->kind]++);
-    return t->allowed-- > 0;
+static void *exactly(int64_t count, size_t item_nbytes) {
+    void *array = calloc(count ? (size_t)count : 1, count ? item_nbytes : 1);
+    CHECK(array);
+    return array;
 }
 
-static void check_rank(const mp_schedule *schedule, int64_t rank) {
-    int64_t capacity = mp_schedule_capacity(schedule), count;
-    mp_action *actions = calloc((size_t)(capacity ? capacity : 1), sizeof *actions);
-    CHECK(actions && mp_schedule_actions(schedule, rank, actions, &count, NULL) == MP_OK);
+static bool count_down(void *allowed, const mp_action *action) {
+    CHECK(action->kind >= 0 && action->kind < MP_ACTION_KINDS);
+    return (*(int64_t *)allowed)-- > 0;
+}
 
-    tally t = {.allowed = count};
-    CHECK(mp_schedule_run(actions, count, count_action, &t, NULL) == MP_OK);
-    int64_t forwards = schedule->microbatches, backwards = schedule->kind == MP_1F1B ? forwards : 0;
-    bool first = rank == 0, last = rank == schedule->ranks - 1;
-    CHECK(t.seen[MP_FORWARD] == forwards && t.seen[MP_BACKWARD] == backwards);
-    CHECK(t.seen[MP_RECV_FORWARD] == (first ? 0 : forwards));
-    CHECK(t.seen[MP_SEND_FORWARD] == (last ? 0 : forwards));
-    CHECK(t.seen[MP_RECV_BACKWARD] == (last ? 0 : backwards));
-    CHECK(t.seen[MP_SEND_BACKWARD] == (first ? 0 : backwards));
+static void check_run(mp_action *actions, int64_t count) {
+    int64_t allowed = count;
+    CHECK(mp_actions_run(actions, count, count_down, &allowed, NULL) == MP_OK && allowed == 0);
+    if (!count) return;
+    allowed = count / 2;
+    CHECK(mp_actions_run(actions, count, count_down, &allowed, NULL) == MP_ABORTED);
+    actions[count - 1].kind = MP_ACTION_KINDS;
+    CHECK(mp_actions_run(actions, count, count_down, &allowed, NULL) == MP_INVALID);
+    CHECK(allowed == -1);
+}
 
-    if (count) {
-        t = (tally){.allowed = count / 2};
-        CHECK(mp_schedule_run(actions, count, count_action, &t, NULL) == MP_ABORTED);
-        CHECK(t.allowed == -1);
-        actions[count - 1].kind = MP_ACTION_KINDS;
-        CHECK(mp_schedule_run(actions, count, count_action, &t, NULL) == MP_INVALID);
-        CHECK(t.allowed == -1);
-    }
+static void check_schedule(const char *name, const mp_pipeline *p, int64_t group_size) {
+    CHECK(mp_pipeline_check(p, NULL) == MP_OK);
+    mp_pass *orders = exactly(mp_pipeline_passes(p), sizeof *orders);
+    mp_cost *costs = exactly(p->ranks * p->chunks, sizeof *costs);
+    mp_action *actions = exactly(mp_pipeline_actions(p), sizeof *actions);
+    int64_t *starts = exactly(p->ranks + 1, sizeof *starts);
+    CHECK(mp_orders_generate(name, p, group_size, orders, NULL) == MP_OK);
+    CHECK(mp_orders_lower(p, orders, costs, actions, starts, NULL) == MP_OK);
+    CHECK(starts[p->ranks] == mp_pipeline_actions(p));
+    CHECK(mp_actions_verify(p, actions, starts, NULL) == MP_OK);
+    check_run(actions, starts[1]);
+    free(starts);
     free(actions);
+    free(costs);
+    free(orders);
+}
+
+static void check_generator(const mp_generator *g, int64_t ranks, int64_t microbatches) {
+    for (int64_t chunks = 1; chunks <= 3; chunks++) {
+        if (g->chunks && chunks != g->chunks) continue;
+        mp_pipeline p = {ranks, microbatches, chunks, g->placement, g->phases};
+        for (int64_t group_size = 1; group_size <= (g->grouped ? ranks + 2 : 1); group_size++)
+            check_schedule(g->name, &p, group_size);
+        p.placement = MP_V;
+        if (g->any_placement && chunks == 2) check_schedule(g->name, &p, 1);
+    }
 }
 
 int main(void) {
-    mp_schedule schedule;
-    for (int kind = 0; kind < MP_SCHEDULE_KINDS; kind++)
-        for (int64_t ranks = 1; ranks < 10; ranks++)
-            for (int64_t microbatches = 0; microbatches < 20; microbatches++) {
-                const char *name = mp_schedule_name((mp_schedule_kind)kind);
-                CHECK(mp_schedule_init(name, ranks, microbatches, 1, &schedule, NULL) == MP_OK);
-                for (int64_t rank = 0; rank < ranks; rank++)
-                    check_rank(&schedule, rank);
-            }
-    CHECK(mp_schedule_init("spiral", 2, 2, 1, &schedule, NULL) == MP_INVALID);
-    CHECK(mp_schedule_init("1f1b", 2, INT64_MAX, 1, &schedule, NULL) == MP_INVALID);
+    for (int i = 0; mp_generator_at(i); i++)
+        for (int64_t ranks = 1; ranks < 8; ranks++)
+            for (int64_t microbatches = 0; microbatches < 17; microbatches++)
+                check_generator(mp_generator_at(i), ranks, microbatches);
+    mp_pipeline p = {2, 2, 1, MP_LOOP, MP_WHOLE_BACKWARD};
+    CHECK(mp_orders_generate("spiral", &p, 1, NULL, NULL) == MP_INVALID);
+    CHECK(mp_orders_generate("zbv", &p, 1, NULL, NULL) == MP_INVALID);
+    p.microbatches = INT64_MAX;
+    CHECK(mp_pipeline_check(&p, NULL) == MP_INVALID);
     return 0;
 }
