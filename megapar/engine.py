@@ -72,20 +72,21 @@ class Engine:
         self._executor = Executor(share)
         self._probed: set[str] = set()
         self._needs: list[set[int]] = [set() for _ in range(self.groups.pp.size)]
-        self._optimizer: torch.optim.Optimizer | None = None
+        self._make_optimizer: Callable[[ModelShare], ShardedOptimizer] | None = None
         self._sharded: ShardedOptimizer | None = None
         self._restore: Callable[[ShardedOptimizer], None] | None = None
 
-    def use_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
-        self._optimizer, self._sharded, self._restore = optimizer, None, None
+    def use_optimizer(self, make: Callable[[ModelShare], ShardedOptimizer]) -> None:
+        """Train with what `make` returns. It is called when the optimizer is first needed."""
+        self._make_optimizer, self._sharded, self._restore = make, None, None
 
     @property
     def optimizer(self) -> ShardedOptimizer:
         """Laid out at first use, since only the first batch shows which stage holds what."""
         if self._sharded is None:
-            assert self._optimizer is not None
+            assert self._make_optimizer is not None
             self.share.is_settled = True
-            self._sharded = ShardedOptimizer(self._optimizer, self.share)
+            self._sharded = self._make_optimizer(self.share)
         if self._restore is not None:
             restore, self._restore = self._restore, None
             restore(self._sharded)
@@ -110,7 +111,9 @@ class Engine:
         scales: list[Tensor] = []
         if self._executor.is_last:
             total = self.groups.dp.all_reduce(sum(work.weights, self._scalar(0)))
-            divisor = total.clamp(min=torch.finfo(total.dtype).tiny) * accumulation
+            divisor = torch.where(total > 0, total, 1) * accumulation
+            if self.optimizer.loss_scale is not None:
+                divisor = divisor / self.optimizer.loss_scale
             scales = [weight / divisor for weight in work.weights] + [self._scalar(0)] * fillers
         # A mean over nothing has the gradient 0/0, which no factor would turn into zero.
         is_empty = _on_host_soon(torch.stack([*work.weights, *[self._scalar(1)] * fillers]) == 0)

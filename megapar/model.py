@@ -19,7 +19,7 @@ from megapar.pipeline import standins
 from megapar.pipeline.blocks import find_blocks
 from megapar.pipeline.options import PipelineOptions
 from megapar.pipeline.stage import Pipeline
-from megapar.placement import Placement, Table
+from megapar.placement import Piece, Placement, Table
 
 _ATTRIBUTE = "_megapar_share"
 _RECORDER = "_megapar_recorder"
@@ -108,6 +108,18 @@ class ModelShare:
     def is_original(self, record: Placement) -> bool:
         return record.is_original(self.groups.pp.index, self.groups.tp.index)
 
+    def pieces_to_save(self, record: Placement) -> list[Piece]:
+        """Return views of the weight such that all ranks' together have each element once."""
+        # Replicas take turns at weights. Buffers may differ between them: as in DDP, 0's count.
+        replica = record.index % self.groups.dp.size if self.table.of(record.tensor) else 0
+        writes = self.is_original(record) and self.groups.dp.index == replica
+        return record.pieces(self.groups.tp.index) if writes else []
+
+    def pieces_to_load(self, record: Placement) -> list[Piece]:
+        """Return views of all that this rank keeps of the weight."""
+        keeps = self.holds(record) or record.everywhere
+        return record.pieces(self.groups.tp.index) if keeps else []
+
     def settle(self, needs: list[set[int]]) -> None:
         """Keep each weight outside the blocks on the stages that need it; `needs` is by stage."""
         for record in self.table:
@@ -140,8 +152,7 @@ class ModelShare:
                 record.tensor.data.copy_(self.groups.dp.broadcast(record.tensor.data.contiguous()))
 
     def full_state_dict(self) -> dict[str, Tensor]:
-        gives, tp_rank = self.groups.dp.index == 0, self.groups.tp.index
-        pieces = {r: r.pieces(tp_rank) if gives and self.is_original(r) else [] for r in self.table}
+        pieces = {record: self.pieces_to_save(record) for record in self.table}
         wholes = assemble(pieces, self.groups.host_world)
         return {name: wholes[record] for name, record in self.table.named.items() if wholes}
 

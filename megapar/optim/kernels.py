@@ -10,29 +10,29 @@ import torch
 from torch import Tensor
 
 from megapar._core import kernels
-from megapar.optim.buffers import FlatBuffers, Segment
 from megapar.optim.rules import ADAMW, SGD, Hyper, Rule
+from megapar.optim.shard import Segment, Shard
 
 MASTER = "fp32_param"
 
 
-def _runs_in_c(buffers: FlatBuffers) -> bool:
-    return buffers.grad.is_cpu and buffers.grad.dtype == torch.float32
+def _runs_in_c(shard: Shard) -> bool:
+    return shard.grad.is_cpu and shard.grad.dtype == torch.float32
 
 
-def sum_squares(buffers: FlatBuffers, segments: list[Segment]) -> Tensor:
+def sum_squares(shard: Shard, segments: list[Segment]) -> Tensor:
     """Return the sum of the squared gradients in `segments`, as a float64 scalar."""
-    if _runs_in_c(buffers) or not segments:
-        spans = np.array([(s.flat.start, s.flat.stop) for s in segments], np.int64).reshape(-1, 2)
-        total = kernels.sum_squares(buffers.grad, spans, torch.get_num_threads()) if segments else 0
-        return torch.full((), total, dtype=torch.float64, device=buffers.grad.device)
-    norms = torch._foreach_norm([buffers.grad[segment.flat] for segment in segments])
+    if _runs_in_c(shard) or not segments:
+        spans = np.array([(s.span.start, s.span.stop) for s in segments], np.int64).reshape(-1, 2)
+        total = kernels.sum_squares(shard.grad, spans, torch.get_num_threads()) if segments else 0
+        return torch.full((), total, dtype=torch.float64, device=shard.grad.device)
+    norms = torch._foreach_norm([shard.grad[segment.span] for segment in segments])
     return torch.stack(norms).double().square().sum()
 
 
 def step(
     rule: Rule,
-    buffers: FlatBuffers,
+    shard: Shard,
     state: Mapping[str, Tensor],
     work: list[tuple[Segment, Hyper]],
     grad_scale: Tensor | None,
@@ -40,21 +40,21 @@ def step(
     """Scale the gradient of each segment, update its weights and state, and zero the gradient."""
     if not work:
         return
-    if not _runs_in_c(buffers):
+    if not _runs_in_c(shard):
         for segment, hyper in work:
-            own = {name: values[segment.compact] for name, values in state.items()}
-            grad, param = buffers.grad[segment.flat], buffers.param[segment.flat]
+            own = {name: values[segment.span] for name, values in state.items()}
+            grad, param = shard.grad[segment.span], shard.param[segment.span]
             _step_with_torch(rule, grad, param, own, hyper, grad_scale)
         return
     first, second, *_ = [state.get(name) for name in rule.states] + [None]
     kernels.step(
         getattr(kernels, rule.name),
-        buffers.grad,
-        buffers.param,
+        shard.grad,
+        shard.param,
         state.get(MASTER),
         first,
         second,
-        np.array([(s.flat.start, s.compact.start, s.flat.stop - s.flat.start) for s, _ in work]),
+        np.array([(s.span.start, s.span.start, s.span.stop - s.span.start) for s, _ in work]),
         np.array([hyper for _, hyper in work], np.float64),
         1.0 if grad_scale is None else float(grad_scale),
         torch.get_num_threads(),

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -24,7 +25,7 @@ class Stepper:
 
     @contextmanager
     def attached(self, optimizer: Optimizer) -> Iterator[None]:
-        self.engine.use_optimizer(optimizer)
+        self.engine.use_optimizer(partial(ShardedOptimizer, optimizer))
         try:
             yield
         finally:
