@@ -92,6 +92,11 @@ def split(batch: Any, size: int) -> list[Any]:
     return [rows(start) for start in range(0, samples, size)]
 
 
+def shapes(batch: Any) -> tuple[tuple[int, ...], ...]:
+    """Return the shape of each of the columns in `batch`."""
+    return tuple(getattr(c, "shape", None) or (len(c),) for c in _visible_columns(batch))
+
+
 def fingerprint(batch: Any, may_wait: bool = False) -> int:
     """Return a checksum of the shapes in `batch` and an even sample of its values.
 

@@ -6,7 +6,8 @@ end of the step, so that `on_validation_epoch_end` finds the same list on every 
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 _LARGE_DICT = 256  # A table such as a vocabulary, too costly to look through at every step.
+_LARGE_TENSOR = 1 << 16
+_CHANGEABLE = (list, deque, set, dict, Tensor)
+_TORCH_OWN = frozenset(vars(nn.Module())) - {"_buffers"}
 
 
 def is_plain(value: Any) -> bool:
@@ -26,13 +30,26 @@ def is_plain(value: Any) -> bool:
     )
 
 
-@contextmanager
-def undone(module: nn.Module) -> Iterator[None]:
+def undone(module: nn.Module) -> AbstractContextManager[None]:
     """Restore the attributes and buffers of `module` and all inside it."""
+    return _restoring(map(vars, module.modules()), is_thorough=True)
+
+
+def muted(modules: Iterable[nn.Module]) -> AbstractContextManager[None]:
+    """Like `undone`, for just these modules, and cheap enough for every pass.
+
+    It never waits for a device, and passes over torch's hooks and over large tensors: counters and
+    statistics are small, and a table of masks or positions is only read.
+    """
+    return _restoring(map(vars, modules), is_thorough=False)
+
+
+@contextmanager
+def _restoring(namespaces: Iterable[dict[str, Any]], is_thorough: bool) -> Iterator[None]:
     undo: list[Callable[[], object]] = []
     seen: set[int] = set()
-    for part in module.modules():
-        _remember(vars(part), undo, seen)
+    for namespace in namespaces:
+        _remember(namespace, undo, seen, is_thorough)
     try:
         yield
     finally:
@@ -41,7 +58,9 @@ def undone(module: nn.Module) -> Iterator[None]:
                 action()
 
 
-def _remember(value: Any, undo: list[Callable[[], object]], seen: set[int]) -> None:
+def _remember(
+    value: Any, undo: list[Callable[[], object]], seen: set[int], is_thorough: bool
+) -> None:
     if id(value) in seen or isinstance(value, nn.Parameter):
         return
     seen.add(id(value))
@@ -54,13 +73,21 @@ def _remember(value: Any, undo: list[Callable[[], object]], seen: set[int]) -> N
     elif isinstance(value, dict):
         entries = dict(value)
         undo.append(lambda: _refill(value, entries))
-        for entry in entries.values():
-            _remember(entry, undo, seen)
-    elif isinstance(value, Tensor) and value.layout == torch.strided and 0 not in value.stride():
-        copy = value.detach().clone()  # Not by version: batch norm does not count its changes.
-        undo.append(
-            lambda: value.shape != copy.shape or value.equal(copy) or value.data.copy_(copy)
-        )
+        for key, entry in entries.items():
+            if isinstance(entry, _CHANGEABLE) and (is_thorough or key not in _TORCH_OWN):
+                _remember(entry, undo, seen, is_thorough)
+    elif _is_writable(value) and (is_thorough or value.numel() <= _LARGE_TENSOR):
+        # By value, not by version: batch norm does not count its changes.
+        undo.append(partial(_put_back, value, value.detach().clone(), is_thorough))
+
+
+def _is_writable(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.layout == torch.strided and 0 not in value.stride()
+
+
+def _put_back(tensor: Tensor, copy: Tensor, may_wait: bool) -> None:
+    if tensor.shape == copy.shape and not ((may_wait or tensor.is_cpu) and tensor.equal(copy)):
+        tensor.data.copy_(copy)
 
 
 def _refill(target: dict[Any, Any], entries: dict[Any, Any]) -> None:

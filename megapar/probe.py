@@ -19,8 +19,9 @@ from megapar.errors import ConfigError
 from megapar.model import ModelShare
 from megapar.nn.parallelize import TensorParallel
 from megapar.pipeline.executor import Executor, Step
-from megapar.pipeline.stage import NO_PIPELINE, Pipeline, tensors_in
+from megapar.pipeline.stage import NO_PIPELINE, Pipeline
 from megapar.pipeline.trace import Trace
+from megapar.pipeline.trees import tensors_in
 
 
 class Probe:
@@ -65,8 +66,7 @@ class Probe:
                 with trace:
                     return self._step(microbatch)
 
-            output, error = self._executor.attempt(traced, microbatch, 0, trace)
-            trace.finish(output)
+            _, error = self._executor.attempt(traced, microbatch, 0, trace)
         for record in sorted(trace.needed, key=lambda record: record.index):
             if not (self._share.holds(record) or record.everywhere):
                 trace.complaint = trace.complaint or (
@@ -132,7 +132,7 @@ class Probe:
                 for module in self._share.tensor_parallel.owners:
                     module.training = False  # For attention kernels with dropout of their own.
             result, error = self._executor.attempt(steady, microbatch, seed)
-        return result if self._executor.is_last else None, error
+        return result, error
 
     def _region_results(
         self, parallel: TensorParallel, microbatch: Any, whole: bool

@@ -1,12 +1,14 @@
-"""The parity matrix: every layout, on every transport, equals a plain PyTorch loop."""
+"""The parity matrix: every layout and feature, on every transport, equals a plain PyTorch loop."""
 
 import functools
 import itertools
 import os
+from typing import NamedTuple
 
 import pytest
 import torch
 
+import megapar
 from tests.support import models
 from tests.support.training import Layout, batches_of, each, fit, reference
 
@@ -38,6 +40,59 @@ CASES = list(
         [models.ours, models.plain, models.llama, models.gpt2], [False, True], [sgd, adamw]
     )
 )
+TIED_LLAMA, TIED_GPT2 = (models.llama, True, sgd), (models.gpt2, True, sgd)
+PLAIN, DEEP = (models.plain, False, adamw), (models.deep, True, sgd)
+
+# Rank 0 takes its microbatches out of order, and they are fewer than a batch has.
+OWN = [
+    ["F0.1", "F0.0", "B0.0", "B0.1", "W0.1", "W0.0"],
+    ["F0.0", "B0.0", "F0.1", "B0.1", "W0.0", "W0.1"],
+]
+SCHEDULES = {
+    "gpipe": {"pipeline_schedule": "gpipe"},
+    "1f1b": {"pipeline_schedule": "1f1b"},
+    "interleaved": {"virtual_pipeline_model_parallel_size": 2},
+    "groups-of-3": {
+        "virtual_pipeline_model_parallel_size": 2,
+        "microbatch_group_size_per_vp_stage": 3,
+    },
+    "zero-bubble": {"pipeline_schedule": "zero-bubble"},
+    "zbv": {"pipeline_schedule": "zbv"},
+    "dualpipev": {"pipeline_schedule": "dualpipev"},
+}
+# Strategy arguments by name.
+FEATURES = SCHEDULES | {
+    "own": {"pipeline_schedule": megapar.Schedule.from_orders(OWN)},
+}
+
+
+class Row(NamedTuple):
+    layout: Layout
+    transport: str
+    case: tuple
+    features: tuple = ()
+
+    def __str__(self):
+        make, tied, optim = self.case
+        model = [make.__name__, "tied" if tied else "untied", optim.__name__]
+        return "-".join([str(self.layout), self.transport, *model, *self.features])
+
+
+def rows(layouts, transports, cases, *features):
+    """Every combination, with one name from each list of `features`."""
+    combinations = itertools.product(layouts, transports, cases, itertools.product(*features))
+    return [Row(*combination) for combination in combinations]
+
+
+MATRIX = [
+    *rows([Layout()], ["megapar"], CASES),
+    *rows(LAYOUTS, TRANSPORTS, CASES),
+    *rows([Layout(pp=2)], TRANSPORTS, [TIED_GPT2], [*SCHEDULES, "own"]),
+    *rows([Layout(pp=4)], ["strict"], [DEEP], SCHEDULES),
+    *rows([Layout(2, 2, 2)], ["strict"], [TIED_LLAMA], SCHEDULES),
+]
+# The rows of one layout and transport are run by one job.
+MATRIX.sort(key=lambda row: (str(row.layout), row.transport))
 
 
 def build(case, seed=0):
@@ -46,11 +101,12 @@ def build(case, seed=0):
     return make(tied, optim)
 
 
-def train(layout, job):
-    transport, case = job
-    options = {"micro_batch_size": 2, "process_group_backend": transport}
-    if case[0] is models.plain:
+def train(layout, row):
+    case, options = row.case, {"micro_batch_size": 2, "process_group_backend": row.transport}
+    if case[0] in (models.plain, models.deep):
         options |= models.PLAIN_OPTIONS
+    for feature in row.features:
+        options |= FEATURES[feature]
     model = build(case, seed=int(os.environ["RANK"]))  # Only rank 0 has the reference's weights.
     return fit(layout, model, layout.loader(ROWS, GLOBAL_BATCH), options, gradient_clip_val=CLIP)
 
@@ -60,18 +116,13 @@ def expected(case):
     return reference(build(case), batches_of(ROWS, GLOBAL_BATCH), clip=CLIP)
 
 
-def name_of(case):
-    return f"{case[0].__name__}-{'tied' if case[1] else 'untied'}-{case[2].__name__}"
-
-
-@pytest.mark.parametrize("case", CASES, ids=name_of)
-@pytest.mark.parametrize(
-    ("layout", "transport"),
-    [(Layout(), "megapar"), *itertools.product(LAYOUTS, TRANSPORTS)],
-    ids=str,
-)
-def test_equals_one_process(layout, transport, case):
-    first, *others = each(layout, train, itertools.product([transport], CASES))[transport, case]
+@pytest.mark.parametrize("row", MATRIX, ids=str)
+def test_equals_one_process(row, request):
+    chosen = (
+        item.callspec.params["row"] for item in request.session.items if item.path == request.path
+    )
+    job = [other for other in chosen if other[:2] == row[:2]]
+    case, (first, *others) = row.case, each(row.layout, train, job)[row]
     assert min(expected(case).norms) > CLIP  # So clipping shapes the weights.
     first.assert_equals(expected(case))
     for other in others:

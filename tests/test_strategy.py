@@ -33,7 +33,6 @@ ROWS = models.samples(8)
         ({"tp_plan": {"a": "rowise"}}, "Did you mean 'rowwise'"),
         ({"context_parallel_size": 2}, "context_parallel_size=2 is not supported yet"),
         ({"ckpt_async_save": True}, "ckpt_async_save=True is not supported yet"),
-        ({"pipeline_schedule": "zbv"}, "pass '1f1b'"),
     ],
 )
 def test_a_bad_argument_is_refused_at_once(arguments, message):
@@ -171,7 +170,7 @@ def test_groups_and_coordinates_in_both_rank_orders(pipeline_first, pp, dp):
 
 class Tested(Lit):
     __test__ = False
-    test_step = predict_step = Lit.validation_step
+    test_step = Lit.validation_step
 
 
 def in_turn(layout):
@@ -186,7 +185,6 @@ def in_turn(layout):
     other = Layout(dp=4)
     return [loss[0]["val_loss"] for loss in losses], [
         refusal(other.trainer().fit, model, other.loader(ROWS, 8)),
-        refusal(second.predict, model, loader),
         refusal(second.strategy.full_gradients),
     ]
 
@@ -194,8 +192,7 @@ def in_turn(layout):
 def test_trainers_take_turns_with_one_model():
     torch.manual_seed(0)
     expected = reference(Lit(Net(tied=True)), batches_of(ROWS, 8) * 3).losses
-    for losses, (relaid, predicted, early) in Layout(tp=2, pp=2).launch(in_turn):
+    for losses, (relaid, early) in Layout(tp=2, pp=2).launch(in_turn):
         assert losses == pytest.approx(expected, abs=1e-5)
         assert "already divided for another layout" in relaid
-        assert "Trainer.predict" in predicted
         assert "on_before_optimizer_step" in early

@@ -16,12 +16,10 @@ _AVERAGING = (StochasticWeightAveraging, WeightAveraging)
 
 # An argument in no `_ARGUMENTS` takes its default, or these, which say what happens anyway.
 _ALSO = {
-    "virtual_pipeline_model_parallel_size": 1,
     "ckpt_async_save": False,
     "ckpt_parallel_load": False,
     "ckpt_load_directly_on_device": False,
     "replace_progress_bar": False,
-    "pipeline_schedule": "1f1b",
 }
 
 
@@ -75,11 +73,6 @@ def check_trainer(trainer: Trainer, fitting: bool, synchronises_batch_norm: bool
     module = trainer.lightning_module
     refusals = [
         (
-            trainer.predicting,
-            "Trainer.predict",
-            "Load strategy.full_state_dict() into a new model and predict with that",
-        ),
-        (
             fitting and synchronises_batch_norm,
             "sync_batchnorm=True",
             "Leave it out, or use a norm that does not depend on the batch",
@@ -100,7 +93,10 @@ def check_trainer(trainer: Trainer, fitting: bool, synchronises_batch_norm: bool
             "Remove it: the pipeline schedule decides when each backward pass runs",
         ),
         (
-            any(_takes_iterator(module, kind) for kind in ("training", "validation", "test")),
+            any(
+                _takes_iterator(module, kind)
+                for kind in ("training", "validation", "test", "predict")
+            ),
             "a step that takes dataloader_iter",
             "Take a batch instead",
         ),

@@ -21,7 +21,6 @@ from megapar.lightning.feeder import Feeder
 from megapar.lightning.relay import ALREADY_REDUCED
 from megapar.lightning.run import Run, RunOptions
 from megapar.model import Cuts, deferring
-from megapar.pipeline.options import PipelineOptions
 from megapar.topology import Topology
 
 T = TypeVar("T")
@@ -38,7 +37,6 @@ class BaseStrategy(DDPStrategy):
         "lazy_init",
         "use_tp_pp_dp_mapping",
         "tp_plan",
-        "pipeline_blocks",
         "micro_batch_size",
         "loss_weight",
         "process_group_backend",
@@ -53,7 +51,7 @@ class BaseStrategy(DDPStrategy):
         self.pipeline_model_parallel_size: int = given["pipeline_model_parallel_size"]
         self.use_tp_pp_dp_mapping: bool = given["use_tp_pp_dp_mapping"]
         self.lazy_init: bool = given["lazy_init"]
-        cuts = Cuts(given["tp_plan"], PipelineOptions(given["pipeline_blocks"]))
+        cuts = Cuts(given["tp_plan"])
         self._options = RunOptions(cuts, given["micro_batch_size"], given["loss_weight"])
         self._group_timeout: timedelta = given["timeout"]
         self._fed_by: Feeder | None = None
@@ -177,10 +175,13 @@ class BaseStrategy(DDPStrategy):
     def test_step(self, *args: Any, **kwargs: Any) -> Any:
         return self._run.evaluate("test", super().test_step, *args)
 
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._run.evaluate("predict", super().predict_step, *args)
+
     def on_validation_start(self) -> None:
         self._run.engine.share.agree_on_buffers()
 
-    on_test_start = on_validation_start
+    on_test_start = on_predict_start = on_validation_start
 
     # Agreement between ranks. Values are combined over replicas, and decisions over all ranks.
 

@@ -21,6 +21,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Itera
 from megapar import batches, rng
 from megapar.distributed.groups import Groups
 from megapar.errors import ConfigError
+from megapar.lightning import internals
 
 _CPU = torch.device("cpu")
 _INDICES_AT_ONCE = 4096
@@ -147,7 +148,8 @@ class _IndexedFeed(Feed):
 
     def __init__(self, source: DataLoader[Any], setting: Setting) -> None:
         super().__init__(source, setting)
-        inner = source.batch_sampler
+        inner, self._tracked = internals.untrack_indices(source.batch_sampler)
+        self._batch_sampler = inner
         self._is_batched, self._is_standard = inner is not None, type(inner) is BatchSampler
         self._sampler: Any = getattr(inner, "sampler", None) or source.sampler
         self._is_distributed = isinstance(self._sampler, DistributedSampler)
@@ -177,7 +179,7 @@ class _IndexedFeed(Feed):
         return self._deals or self._is_distributed
 
     def _drops_last(self) -> bool:
-        return bool(getattr(self.source.batch_sampler, "drop_last", False))
+        return bool(getattr(self._batch_sampler, "drop_last", False))
 
     def _batches(self, skip: int) -> Iterator[Any]:
         self._skip = skip * self._hands // self._dp.size
@@ -193,6 +195,8 @@ class _IndexedFeed(Feed):
             hand = hands[index if index < len(hands) else 0]
             own = len(hand) if self._is_batched else None
             self._tickets.append(Ticket(samples, index >= len(hands), own))
+            if self._tracked is not None:
+                self._tracked.append(hand if index < len(hands) else [])
             yield hand
 
     def _count(self, hand: Any) -> int:
@@ -200,7 +204,7 @@ class _IndexedFeed(Feed):
 
     def _order(self) -> Iterator[Any]:
         """Return the batches of indices that one process would load in the rest of this pass."""
-        inner = self.source.batch_sampler
+        inner = self._batch_sampler
         for sampler in (inner, self._sampler):
             if hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(self._pass)

@@ -6,6 +6,7 @@ tests/test_lightning_internals.py fails, naming the function, when one of them c
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.overrides.distributed import _IndexBatchSamplerWrapper
 from torch.optim import Optimizer
 
 
@@ -59,6 +60,17 @@ def before_optimizer_step(trainer: Trainer, optimizer: Optimizer) -> None:
 def batch_closes_step(trainer: Trainer) -> bool:
     """Whether the optimizer steps after this batch, which may also be the last of an epoch."""
     return not trainer.fit_loop._should_accumulate()
+
+
+def untrack_indices(batch_sampler: Any) -> tuple[Any, list[list[int]] | None]:
+    """Return the user's batch sampler, and the list from which prediction writers get indices.
+
+    In `predict`, Lightning's wrapper fills that list with every batch, not just this replica's.
+    """
+    if not isinstance(batch_sampler, _IndexBatchSamplerWrapper):
+        return batch_sampler, None
+    batch_sampler.seen_batch_indices = []
+    return batch_sampler._batch_sampler, batch_sampler.seen_batch_indices
 
 
 def own_attributes() -> set[str]:

@@ -17,14 +17,14 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from torch.distributed import ReduceOp
 from torch.nn import Module
-from torch.utils._pytree import tree_flatten, tree_map, tree_map_only, tree_unflatten
+from torch.utils._pytree import tree_map, tree_map_only
 from torchmetrics import Metric
 
-from megapar import effects
+from megapar import batches, effects
 from megapar.distributed.groups import Groups
 from megapar.engine import Outcome
 from megapar.errors import ConfigError
-from megapar.lightning import internals
+from megapar.lightning import internals, outputs
 from megapar.nn.logits import SplitLogits
 from megapar.pipeline.executor import Result
 
@@ -75,13 +75,11 @@ class Relay:
         self, step: Callable[[Any], Any], run: Callable[[Callable[[Any], Result]], Outcome]
     ) -> Any:
         """Have `run` call `step` on microbatches. Log what it logged; return what it returned."""
-        watch = None
-        if self._groups.pp.size > 1:
-            namespaces = [vars(module) for module in (self._module, *self._metrics.values())]
-            watch = effects.Watch(namespaces, self._ignored)
+        watch = self._watch()
         with self._intercepting():
             outcome = run(lambda microbatch: self._result(step, microbatch))
-        rest = _joined([result.extras.rest for result in outcome.results or outcome.spare[:1]])
+        results = outcome.results or outcome.spare[:1]
+        rest = outputs.joined([result.extras.rest for result in results], outcome.samples)
         changes = watch.changes() if watch and outcome.results else []
         tallies = self._tally(outcome)  # While earlier stages finish their backward passes.
         present, has_objects = self._agree(tallies, rest is not None or bool(changes))
@@ -89,6 +87,32 @@ class Relay:
             rest, changes = self._from_last_stage((rest, changes))
             watch.apply(changes)
         return self._deliver(present, self._reduce(present, tallies), rest)
+
+    def predictions(
+        self, step: Callable[[Any], Any], run: Callable[[Callable[[Any], Result]], Outcome]
+    ) -> Any:
+        """Like `around`, but each replica gets its own outputs: empty ones if it has no batch."""
+
+        def predict(microbatch: Any) -> Result:
+            output = tree_map_only(SplitLogits, SplitLogits.gather, step(microbatch))
+            return Result(None, (output, batches.count_samples(microbatch)))
+
+        watch = self._watch()
+        outcome = run(predict)
+        output = outputs.joined([result.extras[0] for result in outcome.results], outcome.samples)
+        if outcome.spare and not outcome.results:
+            output = outputs.emptied(*outcome.spare[0].extras)
+        if watch:
+            changes = watch.changes() if outcome.results else []
+            output, changes = self._from_last_stage((output, changes))
+            watch.apply(changes)
+        return output
+
+    def _watch(self) -> effects.Watch | None:
+        if self._groups.pp.size == 1:
+            return None
+        namespaces = [vars(module) for module in (self._module, *self._metrics.values())]
+        return effects.Watch(namespaces, self._ignored)
 
     @contextmanager
     def _intercepting(self) -> Iterator[None]:
@@ -268,24 +292,3 @@ def _portable(leaf: Any) -> Any:
     if isinstance(leaf, Tensor):
         return leaf.detach()
     return leaf if effects.is_plain(leaf) else None
-
-
-def _joined(outputs: list[Any]) -> Any:
-    """Join microbatches' outputs: tensors on dimension 0 where they fit, the rest into lists."""
-    if len(outputs) <= 1:
-        return outputs[0] if outputs else None
-    flat = [tree_flatten(output) for output in outputs]
-    if any(structure != flat[0][1] for _, structure in flat):
-        names = dict.fromkeys(name for output in outputs for name in output or {})
-        return {
-            name: [output[name] for output in outputs if name in (output or {})] for name in names
-        }
-    columns = zip(*(leaves for leaves, _ in flat), strict=True)
-    return tree_unflatten([_joined_leaves(list(column)) for column in columns], flat[0][1])
-
-
-def _joined_leaves(leaves: list[Any]) -> Any:
-    first = leaves[0]
-    if all(isinstance(x, Tensor) and x.ndim and x.shape[1:] == first.shape[1:] for x in leaves):
-        return torch.cat(leaves)
-    return None if all(leaf is None for leaf in leaves) else leaves

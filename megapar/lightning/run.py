@@ -1,4 +1,4 @@
-"""One call of `fit`, `validate` or `test`: Lightning's steps in the engine's terms."""
+"""One call of `fit`, `validate`, `test` or `predict`: Lightning's steps in the engine's terms."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -68,7 +68,8 @@ class Run:
 
     def evaluate(self, kind: str, step: Callable[..., Any], batch: Any, *rest: Any) -> Any:
         number = rng.derive(self._trainer.global_step, *rest)
-        output = self._relay.around(
+        relay = self._relay.predictions if kind == "predict" else self._relay.around
+        output = relay(
             lambda microbatch: step(microbatch, *rest),
             lambda merged: self.engine.evaluate(kind, merged, self._batch(batch, number)),
         )

@@ -13,12 +13,14 @@ from megapar.engine import LossWeight
 from megapar.lightning.arguments import check_arguments
 from megapar.lightning.checkpointing.hooks import CheckpointHooks
 from megapar.lightning.optim.hooks import OptimizerHooks
+from megapar.lightning.pipeline import PipelineHooks
 from megapar.lightning.sharding import ShardingHooks
+from megapar.schedule import Schedule
 
 __all__ = ["MegatronStrategy"]
 
 
-class MegatronStrategy(CheckpointHooks, OptimizerHooks, ShardingHooks):
+class MegatronStrategy(CheckpointHooks, OptimizerHooks, ShardingHooks, PipelineHooks):
     """Tensor, pipeline and sharded data parallelism for an unmodified LightningModule.
 
     The ranks that the two sizes leave over are data-parallel replicas. Positional arguments are
@@ -36,6 +38,9 @@ class MegatronStrategy(CheckpointHooks, OptimizerHooks, ShardingHooks):
             microbatches of this size. By default it is cut only for a pipeline.
         loss_weight: Given a microbatch, returns its weight in the step's loss. By default the
             module's own `loss_weight`, the labels that a Hugging Face head counts, or its samples.
+        pipeline_schedule: "1f1b", "gpipe", "interleaved", "zero-bubble", "zbv", "dualpipev", "auto"
+            or a `Schedule`. By default 1F1B, interleaved if there are virtual stages.
+        pipeline_memory_limit: The activations that "auto" may hold, as a multiple of 1F1B's.
         process_group_backend: By default "megapar" on CPUs and "nccl" on GPUs.
         timeout: How long a rank waits for the others before it gives up.
     """
@@ -99,7 +104,8 @@ class MegatronStrategy(CheckpointHooks, OptimizerHooks, ShardingHooks):
         micro_batch_size: int | None = None,
         loss_weight: LossWeight | None = None,
         sequence_dim: int = 1,
-        pipeline_schedule: object = None,
+        pipeline_schedule: str | Schedule | None = None,
+        pipeline_memory_limit: float | None = None,
         layerzero: object = None,
         process_group_backend: str | None = None,
         timeout: timedelta = timedelta(minutes=30),

@@ -3,6 +3,7 @@
 import math
 
 from megapar.model import ModelShare
+from megapar.pipeline.stage import Pipeline
 
 
 def summary(share: ModelShare) -> str:
@@ -13,12 +14,15 @@ def summary(share: ModelShare) -> str:
         f"{ranks}, transport {groups.backend}, "
         f"{sum(math.prod(record.shape) for record in parameters):,} parameters"
     ]
-    for stage in range(groups.pp.size):
-        held = sum(math.prod(r.local_shape(0)) for r in parameters if stage in r.stages)
-        layers = "all layers"
-        if share.pipeline:
-            own = share.pipeline.ranges[stage]
-            layers = f"layers {own[0]}-{own[-1]}" if len(own) > 1 else f"layer {own[0]}"
-            layers += f" of {share.pipeline.path}"
-        lines.append(f"  stage {stage}: {layers}, {held:,} parameters on a rank")
+    for rank in range(groups.pp.size):
+        held = sum(math.prod(r.local_shape(0)) for r in parameters if rank in r.stages)
+        layers = _layers(share.pipeline, rank) if share.pipeline else "all layers"
+        lines.append(f"  stage {rank}: {layers}, {held:,} parameters on a rank")
     return "\n".join(lines)
+
+
+def _layers(pipeline: Pipeline, rank: int) -> str:
+    runs = [stage.blocks for stage in pipeline.stages if stage.rank == rank and stage.blocks]
+    spans = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    count = sum(map(len, runs))
+    return f"layer{'s' * (count > 1)} {spans} of {pipeline.path}" if count else "no layer"

@@ -28,6 +28,23 @@ def find_blocks(model: nn.Module, path: str | None) -> tuple[str, list[nn.Module
     return path, blocks
 
 
+def costs_around(model: nn.Module, path: str) -> tuple[float, float]:
+    """Estimate the time of what precedes the blocks and of what follows them, in blocks.
+
+    No batch has been seen yet, so this counts the weights that are multiplied, not looked up, and
+    takes the order in which modules were registered for the order in which they run.
+    """
+    blocks = model.get_submodule(path)
+    inside, sides, side = set(blocks.modules()), [0, 0], 0
+    for module in model.modules():
+        if module is blocks:
+            side = 1
+        elif module not in inside and not isinstance(module, nn.Embedding):
+            sides[side] += sum(p.numel() for p in module.parameters(recurse=False) if p.ndim > 1)
+    one = sum(p.numel() for p in blocks.parameters()) / len(blocks._modules)
+    return (sides[0] / one, sides[1] / one) if one else (0.0, 0.0)
+
+
 def _likeliest(model: nn.Module, lists: dict[str, nn.ModuleList | nn.Sequential]) -> str:
     """The list with the most weights, preferring repeated blocks to a container around them."""
 

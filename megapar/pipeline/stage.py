@@ -1,53 +1,59 @@
-"""One stage of a model that was written for one device.
+"""The stages of a model that was written for one device.
 
 Every stage runs the model's own step from its first line, so masks and positions need no sending.
 Blocks of earlier stages do no work, and the last of them returns what the previous stage sent.
 The first block of a later stage ends the step.
+
+A stage may have no blocks. Before all of them, it passes on what the first block would be given.
 """
 
+import bisect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from megapar import rng
-from megapar._core.topology import stage_bounds
 from megapar.distributed.groups import Group
 from megapar.errors import ConfigError
-from megapar.pipeline.blocks import find_blocks
+from megapar.pipeline.blocks import costs_around, find_blocks
 from megapar.pipeline.options import PipelineOptions
 from megapar.pipeline.standins import junk
+from megapar.pipeline.trees import map_leaves, tensors_in
 
 NO_PIPELINE = "or use pipeline_model_parallel_size=1."
 
 
-def tensors_in(tree: Any) -> list[Tensor]:
-    if isinstance(tree, Tensor):
-        return [tree]
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+class Stage(NamedTuple):
+    number: int  # Its position in the model.
+    rank: int
+    chunk: int
+    blocks: range
+    is_last: bool
 
 
-def map_leaves(kind: type, function: Callable[[Any], Any], tree: Any) -> Any:
-    """`tree_map_only`, quick for the usual tree of one leaf."""
-    return function(tree) if isinstance(tree, kind) else tree_map_only(kind, function, tree)
+WHOLE = Stage(0, 0, 0, range(0), True)  # A model that is not cut.
 
 
 class Watcher(Protocol):
     """Sees what passes the borders of blocks."""
 
     def skipped(self, index: int, output: Any) -> None: ...
+    def delivered(self, index: int) -> None: ...
     def run(self, index: int, call: Callable[[], Any], arguments: Any) -> Any: ...
+    def finish(self, output: Any) -> None: ...
 
 
 @dataclass
 class Passage:
     """One microbatch on its way through a stage."""
 
-    received: Any = None  # The output of the block before this stage's first.
+    stage: Stage
+    microbatch: int
+    received: Any = None  # The output of the stage before.
     watcher: Watcher | None = None
     output: Any = None  # Of this stage's last block.
     next_block: int | None = 0  # None once the forward pass is over: calls are recomputation.
@@ -70,18 +76,26 @@ class _Border(nn.Module):
 
 
 class Pipeline:
-    """The blocks `self.own` of a model. Making it changes nothing; `cut` does."""
+    """A model's stages, of which `own` are this rank's. Making it changes nothing; `cut` does."""
 
     def __init__(
         self, model: nn.Module, options: PipelineOptions, group: Group, device: torch.device
     ) -> None:
         self.path, self.blocks = find_blocks(model, options.blocks)
-        index, stages = group.index, group.size
-        bounds = stage_bounds(len(self.blocks), stages).tolist()
-        self.ranges = [range(bounds[i], bounds[i + 1]) for i in range(stages)]
-        self.own, self.is_last = self.ranges[index], index == stages - 1
-        self.chunks = [self.own]  # The blocks that this rank holds.
-        self.last_rank = stages - 1
+        dealing = options.dealing
+        self._bounds = bounds = dealing.bounds(len(self.blocks), *costs_around(model, self.path))
+        places = sorted(
+            (dealing.stage(rank, chunk), rank, chunk)
+            for rank in range(group.size)
+            for chunk in range(dealing.chunks)
+        )
+        self.stages = [
+            Stage(n, rank, chunk, range(bounds[n], bounds[n + 1]), n == len(places) - 1)
+            for n, rank, chunk in places
+        ]
+        self.own = [stage for stage in self.stages if stage.rank == group.index]
+        self.chunks = [stage.blocks for stage in self.own]
+        self.last_rank = self.stages[-1].rank
         self._device = device
         self._passage: Passage | None = None
 
@@ -89,7 +103,7 @@ class Pipeline:
         return f"{self.path}.{index}"
 
     def rank_of(self, index: int) -> int:
-        return next(stage for stage, blocks in enumerate(self.ranges) if index in blocks)
+        return self.stages[bisect.bisect_right(self._bounds, index) - 1].rank
 
     def cut(self) -> None:
         classes: dict[type, type] = {}
@@ -111,6 +125,9 @@ class Pipeline:
 
     def forward(self, passage: Passage, step: Callable[[], Any]) -> Any:
         """Run `step`. Return its result on the last stage, and what to send on the others."""
+        stage = passage.stage
+        if stage.number and not (stage.blocks or stage.is_last):
+            return passage.received
         with self.holding(passage):
             try:
                 result = step()
@@ -130,20 +147,24 @@ class Pipeline:
         self, index: int, block: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         passage = self._admit(index)
-        if index < self.own.start - 1:
+        stage, own = passage.stage, passage.stage.blocks
+        if index < own.start - 1:
             return self._skip(passage, index)
-        if index < self.own.start:
+        if index < own.start:
             return self._deliver(passage, index)
-        if index >= self.own.stop:
-            self._check_unchanged(passage, index)
-            raise _Done
+        if index >= own.stop:
+            self._leave(passage, index, args, kwargs)
+        if index == 0 and stage.number:
+            args, kwargs = _with_input(args, kwargs, self._arrive(passage, index))
         rng.branch(index, self._device)
         if passage.watcher is None:
             output = block(*args, **kwargs)
         else:
             output = passage.watcher.run(index, lambda: block(*args, **kwargs), (args, kwargs))
-        if index == self.own.stop - 1 and not self.is_last and passage.next_block is not None:
+        if index == own.stop - 1 and not stage.is_last and passage.next_block is not None:
             passage.output, passage.versions = output, _versions(output)
+            if own.stop == len(self.blocks):  # No later block would end the step.
+                raise _Done
         return output
 
     def _admit(self, index: int) -> Passage:
@@ -175,6 +196,11 @@ class Pipeline:
         return passage.placeholder
 
     def _deliver(self, passage: Passage, index: int) -> Any:
+        if passage.watcher is not None:
+            passage.watcher.delivered(index)
+        return self._arrive(passage, index)
+
+    def _arrive(self, passage: Passage, index: int) -> Any:
         if not torch.is_grad_enabled() and any(
             x.requires_grad for x in tensors_in(passage.received)
         ):
@@ -184,12 +210,36 @@ class Pipeline:
             )
         return map_leaves(Tensor, _Arrival.apply, passage.received)
 
-    def _check_unchanged(self, passage: Passage, index: int) -> None:
-        if passage.next_block is not None and _versions(passage.output) != passage.versions:
+    def _leave(
+        self, passage: Passage, index: int, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> NoReturn:
+        if index == 0:
+            passage.output = _arguments(args, kwargs).get(_input_key(args, kwargs))
+        elif passage.next_block is not None and _versions(passage.output) != passage.versions:
             raise ConfigError(
                 f"The output of {self.name(index - 1)} is changed in place before the next block, "
                 "where a stage ends. Use an operation that returns a new tensor."
             )
+        raise _Done
+
+
+def _arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[Any, Any]:
+    return dict(enumerate(args)) | kwargs
+
+
+def _input_key(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | str | None:
+    """Find a block's hidden state: the first argument that has floating-point tensors."""
+    given = _arguments(args, kwargs).items()
+    return next((k for k, v in given if any(x.is_floating_point() for x in tensors_in(v))), None)
+
+
+def _with_input(
+    args: tuple[Any, ...], kwargs: dict[str, Any], value: Any
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    key = _input_key(args, kwargs)
+    if isinstance(key, int):
+        return (*args[:key], value, *args[key + 1 :]), kwargs
+    return args, kwargs if key is None else kwargs | {key: value}
 
 
 def _versions(output: Any) -> list[int]:

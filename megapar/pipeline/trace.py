@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from megapar.operators import SHAPE_ONLY, written_by
-from megapar.pipeline.stage import NO_PIPELINE, Pipeline, tensors_in
+from megapar.pipeline.stage import NO_PIPELINE, Pipeline
+from megapar.pipeline.trees import tensors_in
 from megapar.placement import Placement, Table
 
 
@@ -36,13 +37,13 @@ _Labels = frozenset[Placement | _Skipped | _Inside | str]
 
 
 class Trace(TorchDispatchMode):
-    """Active during a forward pass of `stage`, and given to it as its watcher."""
+    """Active during the forward passes of a rank's stages, and given to them as their watcher."""
 
-    def __init__(self, stage: Pipeline, table: Table) -> None:
+    def __init__(self, pipeline: Pipeline, table: Table) -> None:
         super().__init__()
         self.needed: set[Placement] = set()
         self.complaint: str | None = None
-        self._stage, self._table = stage, table
+        self._pipeline, self._table = pipeline, table
         self._labels: WeakKeyDictionary[Any, _Labels] = WeakKeyDictionary()
         self._block: int | None = None
         self._in_epilogue = False
@@ -67,6 +68,9 @@ class Trace(TorchDispatchMode):
     def skipped(self, index: int, output: Any) -> None:
         self._add(tensors_in(output), frozenset([_Skipped(index)]))
 
+    def delivered(self, index: int) -> None:
+        self._in_epilogue = index == len(self._pipeline.blocks) - 1
+
     def run(self, index: int, call: Callable[[], Any], arguments: Any) -> Any:
         given = tensors_in(arguments)
         self._add(given, frozenset([_ACTIVATION]))
@@ -78,7 +82,7 @@ class Trace(TorchDispatchMode):
         self._block = None
         added = [x for x in tensors_in(arguments) if not any(x is old for old in given)]
         self._check_nothing_kept(index, added)
-        self._in_epilogue = index == len(self._stage.blocks) - 1
+        self.delivered(index)
         return output
 
     def finish(self, output: Any) -> None:
@@ -87,6 +91,7 @@ class Trace(TorchDispatchMode):
         self._consume(self._of(tensors))
         # Kernels that work on raw pointers are invisible above, but not to autograd.
         self.needed.update(filter(None, map(self._table.of, _leaves(tensors))))
+        self._in_epilogue = False
 
     def _of(self, tensors: Iterable[Tensor]) -> _Labels:
         found = (self._labels.get(x.untyped_storage(), ()) for x in _with_storage(tensors))
@@ -97,7 +102,7 @@ class Trace(TorchDispatchMode):
             self._labels[tensor.untyped_storage()] = labels | self._of([tensor])
 
     def _consume(self, labels: _Labels) -> None:
-        name = self._stage.name
+        name = self._pipeline.name
         user = "the code after the blocks" if self._block is None else name(self._block)
         for label in labels:
             if isinstance(label, Placement):
@@ -113,14 +118,14 @@ class Trace(TorchDispatchMode):
 
     def _check_nothing_kept(self, index: int, added: list[Tensor]) -> None:
         """Refuse what a later stage might collect, which no trace of that stage could see."""
-        places = {"its arguments": added} | dict(_attributes(self._stage.blocks[index]))
+        places = {"its arguments": added} | dict(_attributes(self._pipeline.blocks[index]))
         for place, value in places.items():
             if _Inside(index) in self._of(x for x in tensors_in(value) if x.grad_fn is not None):
                 self._complain_of_side_channel(index, f"and leaves it in {place}")
 
     def _complain_of_side_channel(self, index: int, detail: str) -> None:
         self._complain(
-            f"{self._stage.name(index)} computes a value besides its output (an auxiliary loss, "
+            f"{self._pipeline.name(index)} computes a value besides its output (an auxiliary loss, "
             f"say), {detail}. Stages pass on outputs only, so other stages' would be lost. Return "
             "it and hand it to the next block, detach it if it is only for display,"
         )

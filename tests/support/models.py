@@ -100,6 +100,11 @@ def plain(tied, optim):
     return Lit(Net(tied), optim)
 
 
+def deep(tied, optim):
+    """For eight stages, which its layers do not divide."""
+    return Lit(Net(tied, layers=9), optim)
+
+
 def ours(tied, optim):
     """The GPT-2 shape when tied, and the Llama shape when not."""
     from megapar import llm

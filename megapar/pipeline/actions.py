@@ -1,0 +1,216 @@
+"""What each action of a schedule does. The loop over the actions is in C."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+
+from megapar import effects, rng
+from megapar.gradients import Pass, Sink
+from megapar.model import ModelShare
+from megapar.pipeline.link import Arrival, Link, Shape
+from megapar.pipeline.stage import WHOLE, Passage, Stage
+from megapar.pipeline.trees import map_leaves, tensors_in
+
+
+class Result(NamedTuple):
+    """What a model's step makes of one microbatch."""
+
+    loss: Tensor | None
+    extras: Any = None  # Whatever else the caller keeps, detached.
+
+
+class Backward(NamedTuple):
+    """How to run the backward passes."""
+
+    sink: Sink
+    scales: Sequence[Tensor]  # What the last stage multiplies each microbatch's loss by.
+    is_skipped: Callable[[int], bool]  # By microbatch.
+    closes: bool  # The optimizer steps next.
+
+
+class Meter(Protocol):
+    def measuring(self, kind: str, chunk: int, microbatch: int) -> AbstractContextManager[Any]:
+        """Around the work of each pass, "F", "B" or "W", once its input is there."""
+
+
+Step = Callable[[Any], Result]
+
+
+class Worker:
+    """Runs the user's step as one of this rank's stages."""
+
+    def __init__(self, share: ModelShare) -> None:
+        self._share, self._pipeline = share, share.pipeline
+        self.stages = share.pipeline.stages if share.pipeline else [WHOLE]
+        self.own = share.pipeline.own if share.pipeline else [WHOLE]
+        # Each stage runs the lines before the blocks again. Only one on a rank may leave a mark.
+        self._marking = self.own[-1] if self.own[-1].is_last else self.own[0]
+        blocks = share.pipeline.blocks if share.pipeline else []
+        inside = {module for block in blocks for module in block.modules()}
+        self._outside = [module for module in share.module.modules() if module not in inside]
+
+    def forward(self, passage: Passage, step: Step, microbatch: Any, seed: int) -> Any:
+        """Return the step's `Result` on the last stage, and what to send on the others."""
+        rng.reseed(seed, self._share.groups.device)
+        muted = nullcontext() if passage.stage is self._marking else effects.muted(self._outside)
+        with muted, self._share.forwarding(passage.stage.chunk):
+            if self._pipeline is None:
+                return step(microbatch)
+            return self._pipeline.forward(passage, partial(step, microbatch))
+
+    def sit_out(self, stage: Stage) -> None:
+        """Do without a forward pass, but for what other replicas wait for in theirs."""
+        with self._share.forwarding(stage.chunk):
+            pass
+
+    def backward(self, passage: Passage, roots: list[Any], gradients: list[Tensor] | None) -> None:
+        with self._pipeline.holding(passage) if self._pipeline else nullcontext():
+            torch.autograd.backward(roots, gradients)
+
+
+def handed_over(output: Any) -> Any:
+    """Return `output` as another rank would get it: apart from its graph, and free to change."""
+    return map_leaves(Tensor, lambda x: x.detach().clone().requires_grad_(x.requires_grad), output)
+
+
+@dataclass(slots=True)
+class _Return:
+    """What a forward pass leaves for its backward pass."""
+
+    passage: Passage
+    # Edges of the graph rather than the outputs, whose memory is thus free once they are sent.
+    roots: list[Any]
+    shapes: list[Shape] = field(default_factory=list)
+
+
+class Actions:
+    """The state of one run of a schedule, by chunk and microbatch."""
+
+    def __init__(
+        self,
+        worker: Worker,
+        link: Link,
+        step: Step,
+        microbatches: Sequence[Any],
+        seeds: Sequence[int],
+        shapes: Sequence[int],
+        backward: Backward | None,
+    ) -> None:
+        self.largest_output = 0  # In elements, of those with a gradient.
+        self._worker, self._own, self._link = worker, worker.own, link
+        self._step, self._microbatches, self._seeds = step, microbatches, seeds
+        self._shapes, self._backward = shapes, backward
+        self._measuring: Callable[..., AbstractContextManager[Any]] = _unmeasured
+        self._results: dict[int, Result] = {}
+        self._returns: dict[tuple[int, int], _Return] = {}
+        # For a pass to come: on its way from another rank, or from this rank's other chunk.
+        self._inputs: dict[tuple[int, int], Any] = {}
+        self._gradients: dict[tuple[int, int], Arrival | list[Tensor]] = {}
+        self._outgoing: Any = None  # A send comes straight after its pass.
+
+    def handlers(self, meter: Meter | None) -> list[Callable[[int, int, int], None]]:
+        """In the order of the kinds of action. Each takes (chunk, microbatch, peer)."""
+        self._measuring = meter.measuring if meter else _unmeasured
+        return [
+            self.forward,
+            self.backward,
+            self.send_forward,
+            self.receive_forward,
+            self.send_backward,
+            self.receive_backward,
+            self.weights,
+        ]
+
+    def results(self) -> list[Result]:
+        return [self._results[index] for index in range(len(self._results))]
+
+    def receive_forward(self, chunk: int, index: int, peer: int) -> None:
+        key = self._own[chunk].number - 1, self._shapes[index]
+        self._inputs[chunk, index] = self._link.expect(key, peer)
+
+    def forward(self, chunk: int, index: int, peer: int) -> None:
+        stage, received = self._own[chunk], self._inputs.pop((chunk, index), None)
+        if type(received) is Arrival:
+            received = self._link.collect(received)
+        self._link.release()
+        passage, microbatch = Passage(stage, index, received), self._microbatches[index]
+        with self._measuring("F", chunk, index):
+            output = self._worker.forward(passage, self._step, microbatch, self._seeds[index])
+        if stage.is_last:
+            self._keep_result(passage, output)
+            return
+        if self._backward:
+            roots = _differentiable(output)
+            shapes = [Shape(x.shape, x.dtype) for x in roots]
+            self._returns[chunk, index] = _Return(passage, [*map(get_gradient_edge, roots)], shapes)
+            self.largest_output = max(self.largest_output, sum(map(Tensor.numel, roots)))
+        if self._is_local(stage.number + 1):
+            self._inputs[chunk + 1, index] = handed_over(output)
+        else:
+            self._outgoing = output
+
+    def send_forward(self, chunk: int, index: int, peer: int) -> None:
+        output, self._outgoing = self._outgoing, None
+        self._link.send(output, (self._own[chunk].number, self._shapes[index]), peer)
+
+    def receive_backward(self, chunk: int, index: int, peer: int) -> None:
+        shapes = self._returns[chunk, index].shapes
+        self._gradients[chunk, index] = self._link.expect_tensors(shapes, peer)
+
+    def backward(self, chunk: int, index: int, peer: int) -> None:
+        assert self._backward is not None
+        kept, gradients = (
+            self._returns.pop((chunk, index)),
+            self._gradients.pop((chunk, index), None),
+        )
+        if isinstance(gradients, Arrival):
+            gradients = self._link.collect_tensors(gradients)
+        self._link.release()
+        with self._measuring("B", chunk, index), self._backward.sink.backward(Pass(chunk, index)):
+            # A stage that is frozen, as is all before it, has no roots.
+            if kept.roots and not self._backward.is_skipped(index):
+                self._worker.backward(kept.passage, kept.roots, gradients)
+        if number := self._own[chunk].number:
+            inputs = _differentiable(kept.passage.received)
+            gradients = [torch.zeros_like(x) if x.grad is None else x.grad for x in inputs]
+            if self._is_local(number - 1):
+                self._gradients[chunk - 1, index] = gradients
+            else:
+                self._outgoing = gradients
+
+    def send_backward(self, chunk: int, index: int, peer: int) -> None:
+        gradients, self._outgoing = self._outgoing, None
+        self._link.send_tensors(gradients, peer)
+
+    def weights(self, chunk: int, index: int, peer: int) -> None:
+        assert self._backward is not None
+        with self._measuring("W", chunk, index):
+            self._backward.sink.weights(Pass(chunk, index))
+
+    def _keep_result(self, passage: Passage, result: Result) -> None:
+        (loss, extras), index = result, passage.microbatch
+        self._results[index] = Result(None if loss is None else loss.detach(), extras)
+        if self._backward:
+            assert loss is not None
+            roots = _differentiable(loss * self._backward.scales[index])
+            self._returns[passage.stage.chunk, index] = _Return(passage, roots)
+
+    def _is_local(self, number: int) -> bool:
+        return self._worker.stages[number].rank == self._own[0].rank
+
+
+_NOTHING = nullcontext()
+
+
+def _unmeasured(kind: str, chunk: int, microbatch: int) -> AbstractContextManager[None]:
+    return _NOTHING
+
+
+def _differentiable(tree: Any) -> list[Tensor]:
+    return [x for x in tensors_in(tree) if x.requires_grad]
