@@ -242,8 +242,8 @@ def inspect_after_fit(layout):
 
 def test_a_stage_holds_only_its_own_weights_and_says_so():
     first, middle, last = Layout(pp=3).launch(inspect_after_fit)
-    assert first["held"] == {"embed", "positions", "0", "1"}
-    assert middle["held"] == {"2"}
+    assert first["held"] == {"embed", "positions", "0"}
+    assert middle["held"] == {"1", "2"}
     assert last["held"] == {"3", "norm", "embed"}
     assert torch.equal(first["tied"], last["tied"])
     for stage in (first, middle, last):
