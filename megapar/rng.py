@@ -7,7 +7,7 @@ seed with the rest of the state, so recomputation replays the changes without kn
 
 import hashlib
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -43,18 +43,28 @@ def reseed(seed: int, device: torch.device) -> None:
     np.random.seed(seed & 0xFFFFFFFF)
 
 
-@contextmanager
-def preserved(device: torch.device) -> Iterator[None]:
-    """Leave the caller's generators as they were found."""
+def bookmark(device: torch.device) -> Callable[[], None]:
+    """Return a function that puts the generators back to where they are now."""
     states = [(generator, generator.get_state()) for generator in _generators(device)]
     python_state, numpy_state = random.getstate(), np.random.get_state()
-    try:
-        yield
-    finally:
+
+    def rewind() -> None:
         for generator, state in states:
             generator.set_state(state)
         random.setstate(python_state)
         np.random.set_state(numpy_state)
+
+    return rewind
+
+
+@contextmanager
+def preserved(device: torch.device) -> Iterator[None]:
+    """Leave the caller's generators as they were found."""
+    rewind = bookmark(device)
+    try:
+        yield
+    finally:
+        rewind()
 
 
 @contextmanager
