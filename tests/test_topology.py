@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 from megapar import ConfigError, Topology
-from megapar._core import topology as core
 from tests.support.shared import vectors
 
 DENSE, EXPERT = ("tp", "cp", "dp", "pp"), ("etp", "ep", "edp", "pp")
@@ -154,20 +153,6 @@ def test_a_rank_outside_the_world_is_refused(rank):
         Topology(4).group("dp", rank)
     with pytest.raises(ConfigError, match="rank="):
         Topology(4).coordinates(rank)
-
-
-def test_layers_are_dealt_as_array_split_deals_them():
-    for stages, layers in itertools.combinations_with_replacement(range(1, 20), 2):
-        bounds = core.stage_bounds(layers, stages)
-        assert bounds.dtype == np.int64
-        expected = [part[0] for part in np.array_split(np.arange(layers), stages)]
-        assert bounds.tolist() == [*expected, layers]
-
-
-@pytest.mark.parametrize(("layers", "stages"), [(3, 4), (0, 1), (4, 0), (2**62, 2**62)])
-def test_every_stage_needs_a_layer(layers, stages):
-    with pytest.raises(ConfigError, match=f"pipeline_model_parallel_size={stages}"):
-        core.stage_bounds(layers, stages)
 
 
 def test_topology_and_schedule_do_not_import_torch():

@@ -88,19 +88,6 @@ static PyObject *coordinates(PyObject *Py_UNUSED(module), PyObject *args) {
     return by_name;
 }
 
-static PyObject *stage_bounds(PyObject *Py_UNUSED(module), PyObject *args, PyObject *kwargs) {
-    static char *keywords[] = {"num_layers", "stages", NULL};
-    long long layers, stages;
-    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "LL:stage_bounds", keywords, &layers, &stages))
-        return NULL;
-    mp_error err;
-    mp_status status = mp_stage_bounds(layers, stages, NULL, &err);
-    if (status) return refuse(status, &err);
-    PyArrayObject *bounds = mp_py_new_table(stages + 1, MP_PY_VECTOR);
-    if (bounds) (void)mp_stage_bounds(layers, stages, PyArray_DATA(bounds), NULL);
-    return (PyObject *)bounds;
-}
-
 static PyObject *read_layout(PyObject *Py_UNUSED(module), PyObject *args) {
     const char *text;
     Py_ssize_t length;
@@ -182,8 +169,6 @@ static PyMethodDef methods[] = {
     {"group", group, METH_VARARGS, "One rank's group of a name."},
     {"groups", groups, METH_VARARGS, "Every group of a name, one to a row."},
     {"coordinates", coordinates, METH_VARARGS, "A rank's position on each axis."},
-    {"stage_bounds", (PyCFunction)(void (*)(void))stage_bounds, METH_VARARGS | METH_KEYWORDS,
-     "Where each pipeline stage's layers begin, and where the last one's end."},
     {"read_layout", read_layout, METH_VARARGS,
      "Each stage's decoder layers, and the MTP layers. Raises ValueError(reason, offset)."},
     {"chunks", chunks, METH_O, "Checks a dealing, and returns the chunks on each rank."},

@@ -106,8 +106,4 @@ typedef struct {
 mp_status mp_deal_layers(const mp_dealing *dealing, const mp_layer_stack *stack, int64_t *bounds,
                          mp_error *err);
 
-/* Deals layers to stages in order: stage s holds [bounds[s], bounds[s + 1]). Earlier stages take
- * the remainder, since the last also has the head. With NULL bounds it only checks the sizes. */
-mp_status mp_stage_bounds(int64_t layers, int64_t stages, int64_t *bounds, mp_error *err);
-
 #endif

@@ -70,14 +70,6 @@ static void test_the_longest_messages_are_whole(void) {
     }
 }
 
-static void test_stage_bounds(void) {
-    int64_t bounds[4];
-    CHECK(mp_stage_bounds(8, 3, bounds, NULL) == MP_OK);
-    CHECK(bounds[0] == 0 && bounds[1] == 3 && bounds[2] == 6 && bounds[3] == 8);
-    CHECK(mp_stage_bounds(INT64_MAX, 3, bounds, NULL) == MP_OK && bounds[3] == INT64_MAX);
-    CHECK(mp_stage_bounds(2, 3, bounds, NULL) == MP_INVALID);
-}
-
 /* Every short string, in memory of its exact length: read or refused, with an offset inside it. */
 static void test_every_short_layout(void) {
     static const char ALPHABET[] = "t|()*2,";
@@ -151,6 +143,5 @@ int main(void) {
     test_every_layer_is_dealt_once();
     test_small_topologies();
     test_the_longest_messages_are_whole();
-    test_stage_bounds();
     return 0;
 }
