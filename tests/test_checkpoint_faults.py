@@ -94,8 +94,6 @@ def test_a_bad_state_is_refused_before_anything_is_written(tmp_path, message):
 
 def test_what_is_not_supported_is_refused(path):
     assert not any(map(checkpoint.storable, [cyclic, cyclic(), {1: [object()]}, torch.nn.ReLU()]))
-    with pytest.raises(CheckpointError, match="async_save=True"):
-        checkpoint.save({}, path, async_save=True)
     for url in "s3://bucket/a.ckpt", Path("s3://bucket/a.ckpt"):
         for function in checkpoint.save, checkpoint.load:
             with pytest.raises(CheckpointError, match="remote URLs"):
@@ -176,7 +174,7 @@ def fail_on_one_rank(path, backend):
     dist.init_process_group(backend)
     rank = dist.get_rank()
     mine = {"w": rows(2 * rank, 2 * rank + 2, 2), "value": 2}
-    with pytest.raises(CheckpointError, match=r"both rank-00000.* and rank-00001"):
+    with pytest.raises(CheckpointError, match=r"both rank 0 and rank 1"):
         checkpoint.save({"w": rows(0, 4)}, path)
     with pytest.raises(CheckpointError, match="on rank 1: key=7"):
         checkpoint.save({"w": rows(0, 4, key=7 if rank else "w")}, path)
@@ -288,7 +286,7 @@ def test_a_broken_save_leaves_the_old_checkpoint_or_the_new(path, can_exchange, 
 
 def test_the_binding_checks_its_arguments(path):
     reader = core.Reader(path, (path / INDEX).read_bytes())
-    shard = core.Shard("s", (("w", "uint8", 1, (4,), (0,), (4,), True),))
+    piece = ("w", "uint8", 1, (4,), (0,), (4,))
     for call in (
         lambda: reader.read("w", (0, 0), (4, 2), bytearray(31)),
         lambda: reader.read("w", (0, 0), (4, 2), bytes(32)),
@@ -296,11 +294,19 @@ def test_the_binding_checks_its_arguments(path):
         lambda: reader.read("w", (2**62, 0), (2**62, 2), bytearray(32)),
         lambda: reader.read("w", (0,), (8,), bytearray(32)),
         lambda: reader.read("w", (0,) * 99, (1,) * 99, None),
-        lambda: shard.write(path, lambda _: b"abc"),
-        lambda: core.Shard("s", (("w", "uint8", 0, (4,), (0,), (4,), True),)),
-        lambda: core.Shard("s", (None,)),
+        lambda: reader.locate("w", 0, 0, (2, 1)),
+        lambda: core.write(path, (("short", [b"abc"], (piece,), 4096),), 1, False),
+        lambda: core.write(path, (("none", (), (piece,), 4096),), 1, False),
+        lambda: core.write(path, (("blocks", [b"abcd"], (piece,), 0),), 1, False),
+        lambda: core.write(path, (("../outside", [b""]),), 1, False),
+        lambda: core.write(path, (("seek", [-1]), ("text", ["a"]), None), 2, False),
+        lambda: core.Reader(path, (("a",), ((*piece, 1),))),
+        lambda: core.Reader(path, None),
+        lambda: core.holdings(((*piece, 7),)),
+        lambda: core.holdings((None,)),
+        lambda: core.plan((b"",), b"", True),
+        lambda: core.plan((b"junk",), bytes(8), True),
         lambda: core.merge((None,)),
-        lambda: core.seal(shard.describe(), ()),
     ):
         with pytest.raises((CheckpointError, BufferError, TypeError, ValueError)):
             call()

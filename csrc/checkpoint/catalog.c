@@ -16,6 +16,7 @@ void mp_catalog_free(mp_catalog *catalog) {
         mp_entry *entry = mp_entry_at(catalog, i);
         free(entry->storage);
         free(entry->chunks.data);
+        free(entry->locations.data);
         free(entry->bounds);
     }
     free(catalog->files.data);
@@ -26,18 +27,17 @@ void mp_catalog_free(mp_catalog *catalog) {
 
 /* ---- Files ---- */
 
-static bool stays_inside(const char *name) {
-    for (;;) {
-        size_t length = strcspn(name, "/");
-        if (length <= 2 && strspn(name, ".") == length) return false; /* "", "." or ".." */
-        if (!name[length]) return true;
-        name += length + 1;
+mp_status mp_name_check(const char *name, mp_error *err) {
+    for (const char *part = name;; part += strcspn(part, "/") + 1) {
+        size_t length = strcspn(part, "/");
+        if (length <= 2 && strspn(part, ".") == length) /* "", "." or ".." */
+            return mp_fail(err, MP_CORRUPT, "the file name '%s' leads out of the folder", name);
+        if (!part[length]) return MP_OK;
     }
 }
 
 mp_status mp_catalog_add_file(mp_catalog *catalog, const mp_file *file, mp_error *err) {
-    if (!stays_inside(file->name))
-        return mp_fail(err, MP_CORRUPT, "the file name '%s' leads out of the folder", file->name);
+    MP_TRY(mp_name_check(file->name, err));
     if (file->head_nbytes < 0 || file->head_nbytes > file->nbytes || file->nbytes > MP_MAX_NBYTES ||
         file->block_nbytes < 1 || file->block_nbytes > MP_MAX_BLOCK_NBYTES)
         return mp_fail(err, MP_CORRUPT, "the sizes of the file '%s' are impossible", file->name);
@@ -49,16 +49,6 @@ mp_status mp_catalog_add_file(mp_catalog *catalog, const mp_file *file, mp_error
     }
     *copy = *file;
     copy->name = name;
-    return MP_OK;
-}
-
-mp_status mp_catalog_seal(mp_catalog *catalog, const uint32_t *head_checksums, size_t count,
-                          mp_error *err) {
-    if (count != mp_file_count(catalog))
-        return mp_fail(err, MP_INVALID, "%zu files were planned, but %zu were written",
-                       mp_file_count(catalog), count);
-    for (size_t i = 0; i < count; i++)
-        mp_file_at(catalog, i)->head_checksum = head_checksums[i];
     return MP_OK;
 }
 
@@ -153,6 +143,20 @@ mp_status mp_catalog_declare(mp_catalog *catalog, const mp_tensor *tensor, mp_en
 }
 
 /* ---- Boxes ---- */
+
+mp_status mp_catalog_require(const mp_catalog *catalog, const char *key, int ndim,
+                             const mp_range *box, const mp_entry **entry, mp_error *err) {
+    *entry = mp_catalog_entry(catalog, key);
+    if (!*entry || (*entry)->tensor.ndim != ndim)
+        return mp_fail(err, MP_INVALID, "there is no tensor '%s' of %d dimensions", key, ndim);
+    return mp_box_check(&(*entry)->tensor, box, err);
+}
+
+mp_status mp_entry_add(mp_entry *entry, const mp_chunk *chunk, const mp_range *box, mp_error *err) {
+    mp_bytes_append(&entry->chunks, chunk, sizeof *chunk);
+    mp_bytes_append(&entry->chunks, box, (size_t)entry->tensor.ndim * sizeof *box);
+    return entry->chunks.failed ? mp_out_of_memory(err) : MP_OK;
+}
 
 mp_status mp_box_check(const mp_tensor *tensor, const mp_range *box, mp_error *err) {
     for (int axis = 0; axis < tensor->ndim; axis++) {

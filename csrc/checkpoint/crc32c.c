@@ -50,7 +50,8 @@ static inline void checksum_lanes(const uint8_t *data, size_t nbytes, size_t lan
     }
     for (size_t lane = 0; lane < lanes; lane++) {
         const uint8_t *rest = data + lane * nbytes + whole;
-        uint32_t checksum = ~advance_portable((uint32_t)crc[lane], rest, nbytes - whole);
+        uint32_t checksum = (uint32_t)crc[lane];
+        checksum = ~(whole == nbytes ? checksum : advance_portable(checksum, rest, nbytes - whole));
         memcpy(out + lane * sizeof checksum, &checksum, sizeof checksum);
     }
 }
@@ -71,6 +72,8 @@ void mp_crc32c_blocks(const void *data, size_t nbytes, size_t block_nbytes, void
     size_t at = 0;
     for (; nbytes - at >= 4 * block_nbytes; at += 4 * block_nbytes, to += 4 * sizeof(uint32_t))
         checksum_lanes(from + at, block_nbytes, 4, to);
+    for (; nbytes - at >= 2 * block_nbytes; at += 2 * block_nbytes, to += 2 * sizeof(uint32_t))
+        checksum_lanes(from + at, block_nbytes, 2, to);
     for (; at < nbytes; at += block_nbytes, to += sizeof(uint32_t))
         checksum_lanes(from + at, nbytes - at < block_nbytes ? nbytes - at : block_nbytes, 1, to);
 }

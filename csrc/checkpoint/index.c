@@ -8,88 +8,46 @@ static const char MAGIC[8] = "MEGAPAR";
 
 /* ---- Encoding ---- */
 
-static void put_number(mp_bytes *out, int64_t number) {
-    mp_bytes_append(out, &number, sizeof number);
-}
-
-static void put_string(mp_bytes *out, const char *text) {
-    mp_bytes_append(out, text, strlen(text) + 1);
-}
-
 static void put_file(mp_bytes *out, const mp_file *file) {
-    put_string(out, file->name);
-    put_number(out, file->nbytes);
-    put_number(out, file->head_nbytes);
-    put_number(out, file->block_nbytes);
-    put_number(out, file->head_checksum);
+    mp_put_string(out, file->name);
+    mp_put_number(out, file->nbytes);
+    mp_put_number(out, file->head_nbytes);
+    mp_put_number(out, file->block_nbytes);
+    mp_put_number(out, file->head_checksum);
 }
 
 static void put_entry(mp_bytes *out, const mp_entry *entry) {
-    const mp_tensor *tensor = &entry->tensor;
-    put_string(out, tensor->key);
-    put_string(out, tensor->dtype);
-    put_number(out, tensor->itemsize);
-    put_number(out, tensor->ndim);
-    mp_bytes_append(out, tensor->shape, (size_t)tensor->ndim * sizeof *tensor->shape);
-    put_number(out, (int64_t)mp_chunk_count(entry));
+    mp_put_tensor(out, &entry->tensor);
+    mp_put_number(out, (int64_t)mp_chunk_count(entry));
     mp_bytes_append(out, entry->chunks.data, entry->chunks.nbytes);
 }
 
 mp_status mp_catalog_encode(const mp_catalog *catalog, mp_bytes *out, mp_error *err) {
     size_t start = out->nbytes;
     mp_bytes_append(out, MAGIC, sizeof MAGIC);
-    put_number(out, VERSION);
-    put_number(out, (int64_t)mp_file_count(catalog));
+    mp_put_number(out, VERSION);
+    mp_put_number(out, (int64_t)mp_file_count(catalog));
     for (size_t i = 0; i < mp_file_count(catalog); i++)
         put_file(out, mp_file_at(catalog, i));
-    put_number(out, (int64_t)mp_entry_count(catalog));
+    mp_put_number(out, (int64_t)mp_entry_count(catalog));
     for (size_t i = 0; i < mp_entry_count(catalog); i++)
         put_entry(out, mp_entry_at(catalog, i));
-    if (!out->failed) put_number(out, mp_crc32c(out->data + start, out->nbytes - start));
+    if (!out->failed) mp_put_number(out, mp_crc32c(out->data + start, out->nbytes - start));
     return out->failed ? mp_out_of_memory(err) : MP_OK;
 }
 
 /* ---- Decoding ---- */
 
-/* Once `failed`, a cursor gives zeros and empty strings, so a record is checked once, at its end.
- */
-typedef struct {
-    const char *at;
-    size_t left;
-    bool failed;
-} cursor;
-
-static const char *take(cursor *in, size_t nbytes) {
-    if (nbytes > in->left) in->failed = true;
-    if (in->failed) return NULL;
-    in->at += nbytes;
-    in->left -= nbytes;
-    return in->at - nbytes;
-}
-
-static int64_t take_number(cursor *in, int64_t limit) {
-    int64_t number = 0;
-    const char *data = take(in, sizeof number);
-    if (data) memcpy(&number, data, sizeof number);
-    if (number < 0 || number > limit) in->failed = true;
-    return in->failed ? 0 : number;
-}
-
-static const char *take_string(cursor *in) {
-    const char *text = take(in, strnlen(in->at, in->left) + 1);
-    return text ? text : "";
-}
-
 static mp_status malformed(mp_error *err) {
     return mp_fail(err, MP_CORRUPT, "the index is malformed");
 }
 
-static mp_status take_file(cursor *in, mp_catalog *catalog, mp_error *err) {
-    mp_file file = {.name = (char *)take_string(in)};
-    file.nbytes = take_number(in, MP_MAX_NBYTES);
-    file.head_nbytes = take_number(in, MP_MAX_NBYTES);
-    file.block_nbytes = take_number(in, MP_MAX_NBYTES);
-    file.head_checksum = take_number(in, UINT32_MAX);
+static mp_status take_file(mp_cursor *in, mp_catalog *catalog, mp_error *err) {
+    mp_file file = {.name = (char *)mp_take_string(in)};
+    file.nbytes = mp_take_number(in, MP_MAX_NBYTES);
+    file.head_nbytes = mp_take_number(in, MP_MAX_NBYTES);
+    file.block_nbytes = mp_take_number(in, MP_MAX_NBYTES);
+    file.head_checksum = mp_take_number(in, UINT32_MAX);
     return in->failed ? malformed(err) : mp_catalog_add_file(catalog, &file, err);
 }
 
@@ -110,22 +68,16 @@ static mp_status adopt_chunk(const mp_catalog *catalog, size_t first_file, const
     return MP_OK;
 }
 
-static mp_status take_entry(cursor *in, mp_catalog *catalog, size_t first_file, mp_error *err) {
+static mp_status take_entry(mp_cursor *in, mp_catalog *catalog, size_t first_file, mp_error *err) {
     int64_t shape[MP_MAX_DIMS];
-    mp_tensor tensor = {.shape = shape};
-    tensor.key = take_string(in);
-    tensor.dtype = take_string(in);
-    tensor.itemsize = take_number(in, MP_MAX_NBYTES);
-    tensor.ndim = (int)take_number(in, MP_MAX_DIMS);
-    for (int axis = 0; axis < tensor.ndim; axis++)
-        shape[axis] = take_number(in, MP_MAX_NBYTES);
+    mp_tensor tensor = mp_take_tensor(in, shape);
     if (in->failed) return malformed(err);
 
     mp_entry *entry = NULL;
     MP_TRY(mp_catalog_declare(catalog, &tensor, &entry, err));
     size_t first = mp_chunk_count(entry), size = mp_chunk_size(entry);
-    size_t count = (size_t)take_number(in, (int64_t)(in->left / size));
-    const char *chunks = take(in, count * size);
+    size_t count = (size_t)mp_take_number(in, (int64_t)(in->left / size));
+    const char *chunks = mp_take(in, count * size);
     if (!chunks) return malformed(err);
     mp_bytes_append(&entry->chunks, chunks, count * size);
     if (entry->chunks.failed) return mp_out_of_memory(err);
@@ -135,12 +87,12 @@ static mp_status take_entry(cursor *in, mp_catalog *catalog, size_t first_file, 
 }
 
 /* Leaves `in` on what lies between the version and the checksum. */
-static mp_status take_frame(cursor *in, mp_error *err) {
-    const char *magic = take(in, sizeof MAGIC);
+static mp_status take_frame(mp_cursor *in, mp_error *err) {
+    const char *magic = mp_take(in, sizeof MAGIC);
     if (!magic || memcmp(magic, MAGIC, sizeof MAGIC) != 0)
         return mp_fail(err, MP_CORRUPT, "the index is damaged: it does not begin with 'MEGAPAR'");
     /* The version comes first, since a later one may be checksummed differently. */
-    int64_t version = take_number(in, INT64_MAX), checksum = -1;
+    int64_t version = mp_take_number(in, INT64_MAX), checksum = -1;
     if (version > VERSION)
         return mp_fail(err, MP_CORRUPT,
                        "the index has format version %" PRId64
@@ -156,12 +108,12 @@ static mp_status take_frame(cursor *in, mp_error *err) {
 }
 
 mp_status mp_catalog_decode(mp_catalog *catalog, const void *data, size_t nbytes, mp_error *err) {
-    cursor in = {data, nbytes, false};
+    mp_cursor in = {data, nbytes, false};
     size_t first_file = mp_file_count(catalog);
     MP_TRY(take_frame(&in, err));
-    for (int64_t files = take_number(&in, INT64_MAX); files > 0; files--)
+    for (int64_t files = mp_take_number(&in, INT64_MAX); files > 0; files--)
         MP_TRY(take_file(&in, catalog, err));
-    for (int64_t entries = take_number(&in, INT64_MAX); entries > 0; entries--)
+    for (int64_t entries = mp_take_number(&in, INT64_MAX); entries > 0; entries--)
         MP_TRY(take_entry(&in, catalog, first_file, err));
     return in.failed || in.left ? malformed(err) : MP_OK;
 }

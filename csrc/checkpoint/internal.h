@@ -18,13 +18,16 @@ enum {
 /* Below this, the sum of two sizes cannot overflow. */
 #define MP_MAX_NBYTES ((int64_t)1 << 60)
 
-/* The head of a file is all that precedes its chunks: the framing and the blocks' checksums. */
+/* The head of a file is all that precedes its chunks: the framing and the blocks' checksums.
+ * Of a foreign file only the name is known, and its blocks are single bytes. */
 typedef struct {
     char *name;
     int64_t nbytes, head_nbytes, block_nbytes, head_checksum;
+    bool is_foreign;
 } mp_file;
 
-/* A non-empty box, stored row-major. The index holds this very record. */
+/* A non-empty box, stored row-major. The index holds this very record. The `offset` of a foreign
+ * chunk is its number, under which its entry has its location. */
 typedef struct {
     int64_t file, offset, checksums_offset;
     mp_range box[];
@@ -34,6 +37,7 @@ typedef struct {
     mp_tensor tensor; /* Points into `storage`. */
     void *storage;
     mp_bytes chunks;
+    mp_bytes locations; /* For each foreign chunk: its start, or -1, then its strides, in bytes. */
     mp_range *bounds; /* The search tree, once arranged. */
 } mp_entry;
 
@@ -93,6 +97,14 @@ static inline mp_chunk *mp_chunk_at(const mp_entry *entry, size_t position) {
     return (mp_chunk *)(entry->chunks.data + position * mp_chunk_size(entry));
 }
 
+static inline size_t mp_location_size(const mp_entry *entry) {
+    return (1 + (size_t)entry->tensor.ndim) * sizeof(int64_t);
+}
+
+static inline int64_t *mp_location_at(const mp_entry *entry, int64_t number) {
+    return (int64_t *)(entry->locations.data + (size_t)number * mp_location_size(entry));
+}
+
 static inline int64_t mp_block_count(int64_t nbytes, int64_t block_nbytes) {
     return (nbytes + block_nbytes - 1) / block_nbytes;
 }
@@ -119,7 +131,30 @@ typedef struct {
 } mp_tuple_text;
 mp_tuple_text mp_tuple(int count, const int64_t *numbers);
 
+/* ---- records.c: the numbers, strings and tensors that indexes and holdings are made of ---- */
+
+void mp_put_number(mp_bytes *out, int64_t number);
+void mp_put_string(mp_bytes *out, const char *text);
+void mp_put_tensor(mp_bytes *out, const mp_tensor *tensor);
+
+/* Once `failed`, a cursor gives zeros and empty strings, so a record is checked only at its end. */
+typedef struct {
+    const char *at;
+    size_t left;
+    bool failed;
+} mp_cursor;
+
+const char *mp_take(mp_cursor *in, size_t nbytes); /* NULL if it failed. */
+int64_t mp_take_number(mp_cursor *in, int64_t limit);
+const char *mp_take_string(mp_cursor *in);
+
+/* The result points into the input and into `shape`, which has room for MP_MAX_DIMS. */
+mp_tensor mp_take_tensor(mp_cursor *in, int64_t *shape);
+
 /* ---- catalog.c ---- */
+
+/* Fails unless the file `name` of a folder lies inside that folder. */
+mp_status mp_name_check(const char *name, mp_error *err);
 
 /* Copies `file`, if its name stays inside the folder and its sizes agree. */
 mp_status mp_catalog_add_file(mp_catalog *catalog, const mp_file *file, mp_error *err);
@@ -131,6 +166,13 @@ mp_status mp_catalog_declare(mp_catalog *catalog, const mp_tensor *tensor, mp_en
 
 /* NULL if absent. */
 mp_entry *mp_catalog_entry(const mp_catalog *catalog, const char *key);
+
+/* Finds the entry of `key`, and checks that `box` lies within it. */
+mp_status mp_catalog_require(const mp_catalog *catalog, const char *key, int ndim,
+                             const mp_range *box, const mp_entry **entry, mp_error *err);
+
+/* Appends a chunk with the numbers of `chunk` and the box `box`. */
+mp_status mp_entry_add(mp_entry *entry, const mp_chunk *chunk, const mp_range *box, mp_error *err);
 
 /* Checks that `box` lies within a declared `tensor`; mp_box_nbytes then cannot overflow. */
 mp_status mp_box_check(const mp_tensor *tensor, const mp_range *box, mp_error *err);
@@ -150,7 +192,21 @@ void mp_header_begin(mp_bytes *out, int64_t checksums_nbytes);
 void mp_header_add(mp_bytes *out, const mp_tensor *tensor, const mp_range *box, int64_t offset);
 void mp_header_end(mp_bytes *out);
 
-/* ---- shard.c ---- */
+/* ---- output.c ---- */
+
+typedef struct {
+    const char *name;
+    int descriptor;
+    int64_t flushed; /* The disk has been asked to write what came before this offset. */
+    mp_error *err;
+} mp_output;
+
+mp_status mp_output_open(mp_output *out, const char *folder, const char *name, bool shared,
+                         mp_error *err);
+mp_status mp_output_write(mp_output *out, const void *data, int64_t nbytes, int64_t offset);
+
+/* Closes the file, synced if `status` is MP_OK. Returns the first failure. */
+mp_status mp_output_close(mp_output *out, mp_status status);
 
 /* open(2) for the file `name` of `folder`. */
 int mp_open_in(const char *folder, const char *name, int flags);

@@ -1,7 +1,7 @@
-/* Fills a box from the chunks that meet it. No byte is accepted without its block's checksum.
+/* Fills a box from the chunks that meet it. No native byte is accepted without its checksum.
  *
- * Whole blocks go from the file straight into place. A block that is needed only in part passes
- * through a window, which is kept, since the next run of bytes is usually in the same block. */
+ * Long runs of bytes go from the file straight into place. Short ones, and blocks that are needed
+ * only in part, pass through a window, which reaches as far as the runs lie close together. */
 #include <errno.h>
 #include <fcntl.h>
 #include <stdlib.h>
@@ -11,7 +11,12 @@
 
 #include "checkpoint/internal.h"
 
-enum { MAX_OPEN = 64, MAX_BLOCKS = MP_IO_NBYTES / MP_BLOCK_NBYTES };
+enum {
+    MAX_OPEN = 64,
+    CHECKED_AT_ONCE = 128, /* Blocks. */
+    PAGE_NBYTES = 1 << 12, /* A shorter gap between runs is not worth a system call to skip. */
+    LONG_RUN = 1 << 16,    /* A longer run is worth a system call to save a copy. */
+};
 
 typedef struct {
     const mp_file *file; /* NULL if closed. */
@@ -24,19 +29,22 @@ struct mp_reader {
     uint8_t **heads;          /* For each file: its verified head, or NULL. */
     handle handles[MAX_OPEN]; /* File n uses slot n % MAX_OPEN. */
     mp_bytes window;
-    const mp_chunk *window_chunk; /* NULL, or the chunk that `window` is a verified block of, */
+    const mp_chunk *window_chunk; /* NULL, or the chunk that `window` has verified blocks of, */
     int64_t window_at;            /* and where in it. */
 };
 
 /* One call of mp_reader_read, and the chunk that it has come to. */
 typedef struct {
     mp_reader *reader;
+    const mp_entry *entry;
     const mp_tensor *tensor;
     const mp_range *box;
     uint8_t *out;
     mp_error *err;
     const mp_chunk *chunk;
-    int64_t chunk_nbytes;
+    int64_t start, chunk_nbytes; /* Where it lies in its file. */
+    int64_t strides[MP_MAX_DIMS];
+    int64_t horizon; /* The end of the runs that lie close to this one. */
     const mp_file *file;
     int descriptor;
 } request;
@@ -85,7 +93,9 @@ static mp_status read_at(const request *r, uint8_t *to, int64_t nbytes, int64_t 
         ssize_t got = pread(r->descriptor, to + done, (size_t)(nbytes - done), offset + done);
         if (got < 0 && errno == EINTR) continue;
         if (got < 0) return unreadable(r);
-        if (got == 0) return mp_fail(r->err, MP_CORRUPT, "%s is truncated", r->file->name);
+        if (got == 0)
+            return mp_fail(r->err, MP_CORRUPT, "%s is truncated: it ends within '%s'",
+                           r->file->name, r->tensor->key);
         done += got;
     }
     return MP_OK;
@@ -94,7 +104,9 @@ static mp_status read_at(const request *r, uint8_t *to, int64_t nbytes, int64_t 
 static mp_status check_size(const request *r) {
     struct stat about;
     if (fstat(r->descriptor, &about) != 0) return unreadable(r);
-    if (about.st_size == r->file->nbytes) return MP_OK;
+    if (!S_ISREG(about.st_mode))
+        return mp_fail(r->err, MP_CORRUPT, "%s is not a regular file", r->file->name);
+    if (r->file->is_foreign || about.st_size == r->file->nbytes) return MP_OK;
     return mp_fail(r->err, MP_CORRUPT,
                    "%s is truncated or replaced: it has %" PRId64 " bytes, not %" PRId64,
                    r->file->name, (int64_t)about.st_size, r->file->nbytes);
@@ -119,7 +131,6 @@ static mp_status open_chunk(request *r, const mp_chunk *chunk) {
     handle *slot = &r->reader->handles[chunk->file % MAX_OPEN];
     uint8_t **head = &r->reader->heads[chunk->file];
     r->chunk = chunk;
-    r->chunk_nbytes = mp_box_nbytes(r->tensor, chunk->box);
     r->file = mp_file_at(r->reader->catalog, (size_t)chunk->file);
     r->descriptor = slot->descriptor;
     if (slot->file == r->file) return MP_OK;
@@ -130,34 +141,46 @@ static mp_status open_chunk(request *r, const mp_chunk *chunk) {
     if (r->descriptor < 0) return unreadable(r);
     *slot = (handle){r->file, r->descriptor};
     mp_status status = check_size(r);
-    if (status == MP_OK && !*head) status = read_head(r, head);
+    if (status == MP_OK && !*head && !r->file->is_foreign) status = read_head(r, head);
     if (status != MP_OK) release(slot);
     return status;
 }
 
 /* ---- Blocks: positions count from the start of the chunk ---- */
 
-/* Reads and verifies up to MAX_BLOCKS whole blocks. */
-static mp_status read_blocks(const request *r, uint8_t *to, int64_t nbytes, int64_t at) {
+static mp_status verify(const request *r, const uint8_t *data, int64_t nbytes, int64_t at) {
     int64_t block = r->file->block_nbytes;
     const uint8_t *expected = r->reader->heads[r->chunk->file] + r->chunk->checksums_offset;
-    uint32_t found[MAX_BLOCKS];
-    MP_TRY(read_at(r, to, nbytes, r->chunk->offset + at));
-    mp_crc32c_blocks(to, (size_t)nbytes, (size_t)block, found);
+    uint32_t found[CHECKED_AT_ONCE];
+    mp_crc32c_blocks(data, (size_t)nbytes, (size_t)block, found);
     if (memcmp(found, expected + 4 * (at / block), 4 * (size_t)mp_block_count(nbytes, block)) == 0)
         return MP_OK;
     return mp_fail(r->err, MP_CORRUPT,
                    "%s is damaged: the checksum of '%s' is wrong in bytes %" PRId64 " to %" PRId64,
-                   r->file->name, r->tensor->key, r->chunk->offset + at,
-                   r->chunk->offset + at + nbytes);
+                   r->file->name, r->tensor->key, r->start + at, r->start + at + nbytes);
 }
 
-static mp_status move_window(const request *r, int64_t at) {
+static mp_status read_blocks(const request *r, uint8_t *to, int64_t nbytes, int64_t at) {
+    MP_TRY(read_at(r, to, nbytes, r->start + at));
+    int64_t step = CHECKED_AT_ONCE * r->file->block_nbytes;
+    for (int64_t done = 0; !r->file->is_foreign && done < nbytes; done += step)
+        MP_TRY(verify(r, to + done, mp_min(step, nbytes - done), at + done));
+    return MP_OK;
+}
+
+/* The end of the block that ends at or after `position`. */
+static int64_t block_end(const request *r, int64_t position) {
+    int64_t block = r->file->block_nbytes;
+    return mp_min(mp_block_count(position, block) * block, r->chunk_nbytes);
+}
+
+static mp_status move_window(const request *r, int64_t at, int64_t end) {
     mp_reader *reader = r->reader;
     int64_t start = at - at % r->file->block_nbytes;
-    int64_t nbytes = mp_min(r->file->block_nbytes, r->chunk_nbytes - start);
+    int64_t reach = end - at > LONG_RUN ? at + 1 : mp_min(r->horizon, at + MP_IO_NBYTES / 2);
+    int64_t nbytes = block_end(r, reach) - start;
     reader->window_chunk = NULL;
-    reader->window.nbytes = 0;
+    reader->window = (mp_bytes){reader->window.data, 0, reader->window.capacity, false};
     if (!mp_bytes_grow(&reader->window, (size_t)nbytes)) return mp_out_of_memory(r->err);
     MP_TRY(read_blocks(r, reader->window.data, nbytes, start));
     reader->window_chunk = r->chunk;
@@ -165,23 +188,26 @@ static mp_status move_window(const request *r, int64_t at) {
     return MP_OK;
 }
 
+/* How much of the run from `at` to `end` to read straight into place. Perhaps nothing. */
+static int64_t direct_nbytes(const request *r, int64_t at, int64_t end) {
+    int64_t block = r->file->block_nbytes;
+    int64_t whole = end == r->chunk_nbytes ? end : end - end % block;
+    bool is_worth_it = whole - at >= LONG_RUN || whole == r->horizon;
+    if (at % block != 0 || !is_worth_it) return 0;
+    return mp_min(whole, block_end(r, at + MP_IO_NBYTES)) - at;
+}
+
 static mp_status read_run(const request *r, uint8_t *to, int64_t nbytes, int64_t at) {
     const mp_reader *reader = r->reader;
-    int64_t block = r->file->block_nbytes;
-    for (int64_t end = at + nbytes; at < end;) {
-        int64_t length = 0, into = at - reader->window_at, held = (int64_t)reader->window.nbytes;
+    for (int64_t end = at + nbytes, length = 0; at < end; at += length, to += length) {
+        int64_t into = at - reader->window_at, held = (int64_t)reader->window.nbytes;
         if (reader->window_chunk == r->chunk && into >= 0 && into < held) {
             length = mp_min(end - at, held - into);
             memcpy(to, reader->window.data + into, (size_t)length);
-        } else if (at % block == 0 && (end - at >= block || end == r->chunk_nbytes)) {
-            int64_t whole = end == r->chunk_nbytes ? end : end - end % block;
-            length = mp_min(whole - at, MAX_BLOCKS * block);
-            MP_TRY(read_blocks(r, to, length, at));
         } else {
-            MP_TRY(move_window(r, at));
+            length = direct_nbytes(r, at, end);
+            MP_TRY(length ? read_blocks(r, to, length, at) : move_window(r, at, end));
         }
-        at += length;
-        to += length;
     }
     return MP_OK;
 }
@@ -192,51 +218,89 @@ typedef struct {
     int64_t index, count, from_stride, to_stride;
 } loop;
 
+/* An overlap as runs of bytes that are contiguous in both the chunk and the box. */
+typedef struct {
+    int64_t run, from, to;
+    loop loops[MP_MAX_DIMS]; /* The axes that lie outside a run, in the file's order, inner first. */
+    int nloops;
+    int nclose;   /* So many of the loops leave only short gaps, */
+    int64_t span; /* and together cover so many bytes of the chunk. */
+} walk;
+
 static int64_t length_of(mp_range range) {
     return range.stop - range.start;
 }
 
-/* Copies `overlap` as runs of bytes that are contiguous in both the chunk and the box. */
+static mp_status locate_chunk(request *r) {
+    const int64_t *location = NULL;
+    if (r->file->is_foreign) location = mp_location_at(r->entry, r->chunk->offset);
+    r->start = location ? location[0] : r->chunk->offset;
+    if (r->start < 0)
+        return mp_fail(r->err, MP_INVALID, "a chunk of '%s' was not located", r->tensor->key);
+    r->chunk_nbytes = r->tensor->itemsize;
+    for (int axis = r->tensor->ndim - 1; axis >= 0; axis--) {
+        r->strides[axis] = location ? location[1 + axis] : r->chunk_nbytes;
+        r->chunk_nbytes += (length_of(r->chunk->box[axis]) - 1) * r->strides[axis];
+    }
+    return MP_OK;
+}
+
+static void add_loop(walk *w, loop added) {
+    int at = w->nloops++;
+    for (; at > 0 && w->loops[at - 1].from_stride > added.from_stride; at--)
+        w->loops[at] = w->loops[at - 1];
+    w->loops[at] = added;
+}
+
+static void plan_walk(const request *r, const mp_range *overlap, walk *w) {
+    int64_t to_stride = r->tensor->itemsize;
+    *w = (walk){.run = to_stride};
+    for (int axis = r->tensor->ndim - 1; axis >= 0; axis--) {
+        int64_t count = length_of(overlap[axis]), from_stride = r->strides[axis];
+        w->from += (overlap[axis].start - r->chunk->box[axis].start) * from_stride;
+        w->to += (overlap[axis].start - r->box[axis].start) * to_stride;
+        if (w->run == from_stride && w->run == to_stride)
+            w->run *= count;
+        else if (count > 1)
+            add_loop(w, (loop){0, count, from_stride, to_stride});
+        to_stride *= length_of(r->box[axis]);
+    }
+    int64_t short_gap = mp_max(r->file->block_nbytes, PAGE_NBYTES);
+    for (w->span = w->run; w->nclose < w->nloops; w->nclose++) {
+        const loop *next = &w->loops[w->nclose];
+        if (next->from_stride - w->span >= short_gap) break;
+        w->span += (next->count - 1) * next->from_stride;
+    }
+}
+
 static mp_status read_overlap(void *context, const mp_chunk *chunk, const mp_range *overlap) {
     request *r = context;
     MP_TRY(open_chunk(r, chunk));
-    loop loops[MP_MAX_DIMS]; /* The axes that lie outside a run, innermost first. */
-    int nloops = 0;
-    int64_t run = r->tensor->itemsize, from = 0, to = 0, from_stride = run, to_stride = run;
-    for (int axis = r->tensor->ndim - 1; axis >= 0; axis--) {
-        int64_t count = length_of(overlap[axis]);
-        from += (overlap[axis].start - chunk->box[axis].start) * from_stride;
-        to += (overlap[axis].start - r->box[axis].start) * to_stride;
-        if (run == from_stride && run == to_stride)
-            run *= count;
-        else
-            loops[nloops++] = (loop){0, count, from_stride, to_stride};
-        from_stride *= length_of(chunk->box[axis]);
-        to_stride *= length_of(r->box[axis]);
-    }
-    for (;;) {
-        MP_TRY(read_run(r, r->out + to, run, from));
-        loop *next = loops;
-        for (; next < loops + nloops && ++next->index == next->count; next++) {
-            next->index = 0;
-            from -= (next->count - 1) * next->from_stride;
-            to -= (next->count - 1) * next->to_stride;
+    MP_TRY(locate_chunk(r));
+    walk w;
+    plan_walk(r, overlap, &w);
+    for (int moved = w.nclose;;) {
+        if (moved >= w.nclose) r->horizon = w.from + w.span;
+        MP_TRY(read_run(r, r->out + w.to, w.run, w.from));
+        for (moved = 0; moved < w.nloops; moved++) {
+            loop *each = &w.loops[moved];
+            int64_t steps = each->index + 1 < each->count ? 1 : -each->index;
+            each->index += steps;
+            w.from += steps * each->from_stride;
+            w.to += steps * each->to_stride;
+            if (steps > 0) break;
         }
-        if (next == loops + nloops) return MP_OK;
-        from += next->from_stride;
-        to += next->to_stride;
+        if (moved == w.nloops) return MP_OK;
     }
 }
 
 mp_status mp_reader_read(mp_reader *reader, const char *key, int ndim, const mp_range *box,
                          void *out, size_t nbytes, mp_error *err) {
-    const mp_entry *entry = mp_catalog_entry(reader->catalog, key);
-    if (!entry || entry->tensor.ndim != ndim)
-        return mp_fail(err, MP_INVALID, "there is no tensor '%s' of %d dimensions", key, ndim);
-    MP_TRY(mp_box_check(&entry->tensor, box, err));
-    if ((size_t)mp_box_nbytes(&entry->tensor, box) != nbytes)
+    request r = {.reader = reader, .box = box, .out = out, .err = err};
+    MP_TRY(mp_catalog_require(reader->catalog, key, ndim, box, &r.entry, err));
+    r.tensor = &r.entry->tensor;
+    if ((size_t)mp_box_nbytes(r.tensor, box) != nbytes)
         return mp_fail(err, MP_INVALID, "that piece of '%s' has %" PRId64 " bytes, not %zu", key,
-                       mp_box_nbytes(&entry->tensor, box), nbytes);
-    request r = {.reader = reader, .tensor = &entry->tensor, .box = box, .out = out, .err = err};
-    return mp_entry_search(entry, box, read_overlap, &r);
+                       mp_box_nbytes(r.tensor, box), nbytes);
+    return mp_entry_search(r.entry, box, read_overlap, &r);
 }

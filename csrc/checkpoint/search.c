@@ -121,3 +121,17 @@ mp_status mp_entry_search(const mp_entry *entry, const mp_range *box, mp_visit v
                           void *context) {
     return search(entry, (node){1, 0, mp_chunk_count(entry)}, box, visit, context);
 }
+
+static mp_status collect(void *context, const mp_chunk *chunk, const mp_range *overlap) {
+    (void)overlap;
+    mp_bytes_append(context, &(mp_found){chunk->box, chunk->offset}, sizeof(mp_found));
+    return MP_OK;
+}
+
+mp_status mp_catalog_search(const mp_catalog *catalog, const char *key, int ndim,
+                            const mp_range *box, mp_bytes *out, mp_error *err) {
+    const mp_entry *entry = NULL;
+    MP_TRY(mp_catalog_require(catalog, key, ndim, box, &entry, err));
+    MP_TRY(mp_entry_search(entry, box, collect, out));
+    return out->failed ? mp_out_of_memory(err) : MP_OK;
+}

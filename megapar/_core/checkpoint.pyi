@@ -1,44 +1,64 @@
-from collections.abc import Callable
+from collections.abc import Iterable
 from os import PathLike
-from typing import TypeAlias, final
+from typing import Any, Final, TypeAlias, final
 
 _Dims: TypeAlias = tuple[int, ...]
-# key, dtype, itemsize, global shape, offset, shape, whether this rank stores it
-_Piece: TypeAlias = tuple[str, str, int, _Dims, _Dims, _Dims, bool]
+# key, dtype, itemsize, global shape; then a box as offset and shape, and perhaps a number
+_Piece: TypeAlias = (
+    tuple[str, str, int, _Dims]
+    | tuple[str, str, int, _Dims, _Dims, _Dims]
+    | tuple[str, str, int, _Dims, _Dims, _Dims, int]
+)
+# name, parts; then for a native shard its pieces, and the bytes that one checksum covers
+_File: TypeAlias = tuple[str, Iterable[Any]] | tuple[str, Iterable[Any], tuple[_Piece, ...], int]
 
-@final
-class Shard:
-    """The layout of one rank's file."""
-
-    def __new__(cls, name: str, pieces: tuple[_Piece, ...]) -> Shard: ...
-    def describe(self) -> bytes:
-        """Return this shard's part of the index."""
-
-    def write(self, folder: str | PathLike[str], fetch: Callable[[int], object], /) -> int | None:
-        """Write and sync the file; return its head's checksum, or None if there is no file.
-
-        `fetch(i)` gives piece `i` as a contiguous buffer or CPU tensor. One is held at a time.
-        """
+MAIN: Final[int]
+REPLICA: Final[int]
+BYSTANDER: Final[int]
 
 @final
 class Reader:
-    """A parsed and proved index, and the files that it names. Threads may share it."""
+    """A proved chunk list, and the files that it names. Threads may share it.
 
-    def __new__(cls, folder: str | PathLike[str], index: bytes) -> Reader: ...
+    `contents` is an index, or the files and pieces of another format; a piece's number is its file.
+    """
+
+    def __new__(
+        cls,
+        folder: str | PathLike[str],
+        contents: bytes | tuple[tuple[str, ...], tuple[_Piece, ...]],
+    ) -> Reader: ...
     def tensors(self) -> dict[str, tuple[str, _Dims]]:
         """Return the dtype and shape of each key."""
 
+    def search(self, key: str, offset: _Dims, shape: _Dims, /) -> list[tuple[_Dims, _Dims, int]]:
+        """Return the offset, shape and, if it is foreign, number of each chunk that meets a box."""
+
+    def locate(self, key: str, number: int, start: int, strides: _Dims, /) -> None:
+        """Say where in its file a foreign chunk lies. `strides` count elements."""
+
     def read(self, key: str, offset: _Dims, shape: _Dims, out: object, /) -> None:
-        """Fill `out`, a contiguous buffer or CPU tensor, with a box of `key`."""
+        """Fill `out`, a contiguous buffer, with a box of `key`."""
 
     def close(self) -> None:
         """Close the open files. A later read opens them again."""
 
-def merge(descriptions: tuple[bytes, ...], /) -> bytes:
-    """Return the draft index of these shards, if their pieces tile every tensor."""
+def holdings(pieces: tuple[_Piece, ...], /) -> bytes:
+    """Encode what a rank holds. A piece's number is its role."""
 
-def seal(draft: bytes, head_checksums: tuple[int, ...], /) -> bytes:
-    """Return the final index, given what `Shard.write` returned for each file."""
+def plan(holdings: tuple[bytes, ...], teams: bytes, must_tile: bool, /) -> bytes:
+    """Return an `mp_task`, three int64, for each piece. `teams` is one int64 for each rank."""
+
+def write(
+    folder: str | PathLike[str], files: tuple[_File, ...], threads: int, shared: bool, /
+) -> list[bytes]:
+    """Write and sync the files, and return the description of each native shard.
+
+    A part is a contiguous buffer, or an int to seek to. Those of a shard are its pieces.
+    """
+
+def merge(descriptions: tuple[bytes, ...], /) -> bytes:
+    """Return the index of these shards, if their pieces tile every tensor."""
 
 def exchange(first: bytes, second: bytes, /) -> None:
     """Swap two paths atomically, or raise OSError."""

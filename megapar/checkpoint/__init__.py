@@ -7,19 +7,20 @@ without torch, so the names that need torch are loaded when they are first used.
 import importlib
 from typing import TYPE_CHECKING
 
-from megapar.checkpoint._folder import is_checkpoint as is_checkpoint
-from megapar.checkpoint._folder import remove as remove
-from megapar.checkpoint._read import read
+from megapar.checkpoint._folder import is_checkpoint, remove
+from megapar.checkpoint._format import ALONE, LazyTensor, Source
+from megapar.checkpoint._pending import Pending
+from megapar.checkpoint._read import open_source, read, verify
 
 if TYPE_CHECKING:
-    from megapar.checkpoint._load import load
-    from megapar.checkpoint._save import save
-    from megapar.checkpoint._sharded import ShardedTensor
-    from megapar.checkpoint._values import storable as storable
+    from megapar.checkpoint._load import compare, load
+    from megapar.checkpoint._save import Saver, save
+    from megapar.checkpoint._sharded import ShardedObject, ShardedTensor
+    from megapar.checkpoint._values import storable
 
-__all__ = ["ShardedTensor", "load", "read", "save"]
+__all__ = ["ALONE", "LazyTensor", "Pending", "Saver", "ShardedObject", "ShardedTensor", "Source", "compare", "is_checkpoint", "load", "open_source", "read", "remove", "save", "storable", "verify"]
 
-_HOMES = {"ShardedTensor": "_sharded", "load": "_load", "save": "_save", "storable": "_values"}
+_HOMES = {"Saver": "_save", "ShardedObject": "_sharded", "ShardedTensor": "_sharded", "compare": "_load", "load": "_load", "save": "_save", "storable": "_values"}
 
 
 def __getattr__(name: str) -> object:

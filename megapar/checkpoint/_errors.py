@@ -10,7 +10,7 @@ class CheckpointNotFoundError(CheckpointError, FileNotFoundError):
     """Nothing is at the path."""
 
 
-def explain(action: str, error: Exception) -> CheckpointError:
+def explain(action: str, error: BaseException) -> CheckpointError:
     """Return the error to raise when `error` stopped `action`, such as "Cannot save x"."""
     if isinstance(error, CheckpointError):
         return type(error)(f"{action}: {error}")

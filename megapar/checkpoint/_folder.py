@@ -10,6 +10,7 @@ import os
 import re
 import secrets
 import shutil
+import stat
 import warnings
 from contextlib import suppress
 from pathlib import Path
@@ -17,11 +18,15 @@ from typing import TypeAlias
 
 from megapar._core import checkpoint as _core
 from megapar.checkpoint._errors import CheckpointNotFoundError, explained
+from megapar.checkpoint._format import Format, detect
+from megapar.checkpoint._native import INDEX
+from megapar.checkpoint._pending import entry_of, wait_for
+from megapar.checkpoint import _scratch
+from megapar.checkpoint._chunks import write_files
+from collections.abc import Mapping
 from megapar.errors import CheckpointError
 
 AnyPath: TypeAlias = str | os.PathLike[str]
-
-INDEX = "megapar.index"
 
 _UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP}
 
@@ -42,74 +47,126 @@ def local_path(path: AnyPath) -> Path:
 def is_checkpoint(path: AnyPath) -> bool:
     """Return whether a checkpoint was committed at `path`. Its contents are not checked."""
     try:
-        return (_follow(local_path(path)) / INDEX).is_file()
+        named = local_path(path)
+        wait_for(named, raising=False)
+        found = _follow(named)
+        return found.exists() and detect(found) is not None
     except (CheckpointError, OSError):
         return False
 
 
-def read_index(path: AnyPath) -> tuple[Path, bytes]:
-    """Return the folder that holds the checkpoint at `path`, and its index."""
+def find(path: AnyPath) -> tuple[Path, Format]:
+    """Return where the checkpoint at `path` really is, and its format."""
     named = local_path(path)
-    folder = _follow(named)
-    if not folder.exists():
+    wait_for(named, raising=True)
+    found = _follow(named)
+    if not found.exists():
         raise CheckpointNotFoundError("no such file or folder")
-    if not (folder / INDEX).is_file():
-        raise CheckpointError(f"it is not a megapar checkpoint, which is a folder with {INDEX}")
+    format = detect(found)
+    if format is None:
+        raise CheckpointError(
+            f"it is not a megapar checkpoint, which is a folder with {INDEX}, "
+            "nor of any other format that megapar reads"
+        )
     if not named.exists():
-        message = f"A save over {path} was cut short. Using the checkpoint before it, {folder}."
+        message = f"A save over {path} was cut short. Using the checkpoint before it, {found}."
         warnings.warn(message, stacklevel=2)
-    return folder, (folder / INDEX).read_bytes()
+    return found, format
 
 
 def stage(path: Path) -> Path:
     """Return a new, empty folder to be committed to `path`, and clear away killed saves."""
     _check_disposable(path)
     _make_folder(path.parent)
-    for leftover in list(path.parent.glob(f"{_scratch_prefix(path)}*.partial")):
+    for leftover in _scratch.abandoned(path):
         with suppress(OSError):
             # Renamed first: if its writer is alive after all, it cannot commit half a folder.
             _discard(leftover, path)
-    staging = _scratch(path)
+    staging = _scratch.new_name(path)
     staging.mkdir()
     return staging
 
 
-def commit(staging: Path, index: bytes, path: Path) -> None:
-    """Add `index` to the synced shards in `staging`, and durably put that folder at `path`.
+def commit(staging: Path, path: Path, single_file: str | None = None) -> None:
+    """Durably put `staging`, whose files are synced, or its `single_file`, at `path`.
 
     What was at `path` may be left at `staging`, for the caller to `delete`.
     """
-    with open(staging / INDEX, "xb") as file:
-        file.write(index)
-        file.flush()
-        os.fsync(file.fileno())
-    _sync(staging)
-    _check_disposable(path)
-    if os.path.lexists(path):
-        _replace(staging, path)
-    else:
-        staging.rename(path)
-    _sync(path.parent)
-    with suppress(OSError):
-        _discard(_previous(path), path)
+    for folder, _, _ in os.walk(staging, topdown=False, onerror=_reraise):
+        _sync(Path(folder))
+    _put(staging / single_file if single_file else staging, path)
+
+
+def publish(path: AnyPath, files: Mapping[str, bytes]) -> None:
+    """Commit a folder of these files at `path`."""
+    with explained(f"Cannot save {path}"):
+        target = local_path(path)
+        staging = stage(target)
+        try:
+            write_files(staging, {name: [data] for name, data in files.items()})
+            commit(staging, target)
+        finally:
+            delete(staging)
+
+
+def link(target: Path, path: Path) -> None:
+    """Make `path` a relative link to `target`, in place of whatever checkpoint or link is there."""
+    entry = entry_of(path)
+    if not target.exists():
+        raise CheckpointNotFoundError(f"{target} does not exist")
+    if entry == entry_of(target) or target.resolve().is_relative_to(entry):
+        raise CheckpointError("the link would replace its own target")
+    _make_folder(path.parent)
+    scratch = _scratch.new_name(path)
+    try:
+        scratch.symlink_to(os.path.relpath(entry_of(target), entry.parent))
+        _put(scratch, path)
+    finally:
+        delete(scratch)
 
 
 def remove(path: AnyPath) -> None:
     """Remove the checkpoint, plain file or link at `path`, if any. A link's target stays."""
     with explained(f"Cannot remove {path}"):
         target = local_path(path)
-        _check_disposable(target)
-        _discard(_previous(target), target)
-        _discard(target, target)
+        wait_for(target, raising=False)
+        unlink(target)
+
+
+def unlink(path: Path) -> None:
+    _check_disposable(path)
+    _discard(_scratch.previous(path), path)
+    _discard(path, path)
 
 
 def delete(scratch: Path) -> None:
     """Delete what has a scratch name. Whatever resists is left for the next save."""
-    if scratch.is_symlink() or scratch.is_file():
-        with suppress(OSError):
+    with suppress(OSError):
+        if scratch.is_symlink() or scratch.is_file():
             scratch.unlink()
+        else:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _put(new: Path, path: Path) -> None:
+    _check_disposable(path)
+    if not os.path.lexists(path):
+        new.rename(path)
+    elif _is_folder(new) or _is_folder(path):
+        _replace(new, path)
     else:
-        shutil.rmtree(scratch, ignore_errors=True)
+        new.replace(path)
+    _sync(path.parent)
+    with suppress(OSError):
+        _discard(_scratch.previous(path), path)
+
+
+def _is_folder(path: Path) -> bool:
+    return stat.S_ISDIR(path.lstat().st_mode)
+
+
+def _reraise(error: OSError) -> None:
+    raise error
 
 
 def _replace(staging: Path, path: Path) -> None:
@@ -121,7 +178,7 @@ def _replace(staging: Path, path: Path) -> None:
             raise
     # NFS and Lustre cannot exchange. If we die between the two renames, readers find the old
     # checkpoint under its other name.
-    previous = _previous(path)
+    previous = _scratch.previous(path)
     _discard(previous, path)
     path.rename(previous)
     try:
@@ -133,26 +190,13 @@ def _replace(staging: Path, path: Path) -> None:
 
 def _follow(path: Path) -> Path:
     target = Path(os.path.realpath(path))
-    return target if target.exists() else Path(os.path.realpath(_previous(target)))
-
-
-def _previous(path: Path) -> Path:
-    return path.parent / f"{_scratch_prefix(path)}previous"
-
-
-def _scratch_prefix(path: Path) -> str:
-    # A digest, because Lightning finds checkpoints to resume from by parts of their names.
-    return f".megapar-{hashlib.sha256(os.fsencode(path.name)).hexdigest()[:16]}-"
-
-
-def _scratch(path: Path) -> Path:
-    return path.parent / f"{_scratch_prefix(path)}{secrets.token_hex(8)}.partial"
+    return target if target.exists() else Path(os.path.realpath(_scratch.previous(target)))
 
 
 def _discard(victim: Path, path: Path) -> None:
     """Make `victim` vanish at once, under a scratch name of `path`, and then delete it."""
     if os.path.lexists(victim):
-        scratch = victim.rename(_scratch(path))
+        scratch = victim.rename(_scratch.new_name(path))
         _sync(path.parent)
         delete(scratch)
 
@@ -160,7 +204,8 @@ def _discard(victim: Path, path: Path) -> None:
 def _check_disposable(path: Path) -> None:
     if path.is_symlink() or path.is_file() or not path.exists():
         return
-    if not path.is_dir() or (not (path / INDEX).is_file() and any(path.iterdir())):
+    format = detect(path) if path.is_dir() else None
+    if not (format and format.disposable) and (not path.is_dir() or any(path.iterdir())):
         raise CheckpointError(
             "what is there is neither a checkpoint nor an empty folder, so it is left alone. "
             "Choose another path, or delete it yourself"

@@ -4,6 +4,7 @@ Planning, snapshots, the queue, the commit and the reading of boxes are the same
 here needs torch, and no method of a format communicates.
 """
 
+import enum
 import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -16,6 +17,14 @@ from numpy.typing import NDArray
 from megapar.errors import CheckpointError
 
 Dims: TypeAlias = tuple[int, ...]
+
+class Alone(enum.Enum):
+    """As a `group`: this process alone, whether or not it belongs to a process group."""
+
+    ALONE = enum.auto()
+
+
+ALONE = Alone.ALONE
 
 NATIVE = "megapar"
 
@@ -43,6 +52,11 @@ class Source(ABC):
     @abstractmethod
     def read(self, key: str, offset: Dims, shape: Dims, out: NDArray[Any]) -> None:
         """Fill `out`, a flat array of bytes, with a box of `key`: row-major, in its dtype."""
+
+    def boxes(self, key: str) -> list[tuple[Dims, Dims]]:
+        """Return the offset and shape of each box in which `key` is stored."""
+        shape = self.tensors[key].shape
+        return [((0,) * len(shape), shape)]
 
     def common(self) -> dict[Any, Any]:
         """Return, newly built, all that is neither a sharded tensor nor a sharded object."""
@@ -75,11 +89,12 @@ class Share:
     """What one rank writes. The shares of all ranks are proved to tile every tensor."""
 
     rank: int
-    tensors: Sequence[LazyTensor]  # None is empty.
+    tensors: Sequence[LazyTensor]  # Without the empty ones.
     objects: Mapping[str, bytes]  # As `Format.encode` gave them.
     common: bytes | None  # Likewise; on rank 0.
     whole: Mapping[str, Stored]  # The tensors that this rank has any piece of, even an empty one.
     writers: int  # The threads to write with.
+    in_memory: bool = False  # Whether fetching costs nothing, so that all may be fetched at once.
 
 
 class Format(ABC):
@@ -91,6 +106,8 @@ class Format(ABC):
     name: str
     # If set, the checkpoint is not the folder, but the one file of this name in it.
     single_file: str | None = None
+    # Whether a folder of this format holds nothing else of value, and may be replaced or removed.
+    disposable = True
 
     @abstractmethod
     def detect(self, path: Path) -> bool:

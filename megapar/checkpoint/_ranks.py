@@ -1,27 +1,46 @@
 """Steps that the ranks of a group take together, so that all succeed or all raise."""
 
+import pickle
+import secrets
 from collections.abc import Callable
-from typing import Any, TypeVar
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any, TypeAlias, TypeVar
 
+import torch
 import torch.distributed as dist
 
 from megapar.checkpoint._errors import explain
+from megapar.checkpoint._format import Alone
 from megapar.errors import CheckpointError
+
+AnyGroup: TypeAlias = "dist.ProcessGroup | Alone | None"
 
 _Report = TypeVar("_Report")
 _Decision = TypeVar("_Decision")
 
 
+class RankLostError(CheckpointError):
+    """A rank died or stalled, so the others cannot agree on anything with it."""
+
+
+def group_of(group: AnyGroup) -> dist.ProcessGroup | None:
+    """Return the process group meant, or None for this process alone."""
+    if isinstance(group, Alone):
+        return None
+    return dist.group.WORLD if group is None else group
+
+
 class Ranks:
     """A process group, or this process alone. `action` opens the message of every error."""
 
-    def __init__(self, group: dist.ProcessGroup | None, action: str) -> None:
-        self._group, self._action = group, action
-        alone = group is None and not dist.is_initialized()
-        self.rank = 0 if alone else dist.get_rank(group)
-        self.size = 1 if alone else dist.get_world_size(group)
+    def __init__(self, group: AnyGroup, action: str) -> None:
+        self.group, self.action = group_of(group), action
+        self.rank = 0 if self.group is None else dist.get_rank(self.group)
         if self.rank < 0:
             raise CheckpointError(f"{action}: this rank is not a member of the given group")
+        self.size = 1 if self.group is None else dist.get_world_size(self.group)
+        self.world_rank = 0 if self.group is None else dist.get_rank()
 
     def step(
         self, work: Callable[[], _Report], decide: Callable[[list[_Report]], _Decision]
@@ -42,23 +61,100 @@ class Ranks:
             raise decision from cause
         return decision
 
+    def together(self, work: Callable[[], _Report]) -> _Report:
+        """Collective: return this rank's result of `work`, if it succeeds on every rank."""
+        results: list[_Report] = []
+        self.step(lambda: results.append(work()), lambda _: None)
+        return results[0]
+
     def _attempt(self, work: Callable[[], Any], *, name_rank: bool) -> tuple[Any, Exception | None]:
         try:
             return work(), None
         except Exception as error:
-            where = f" on rank {dist.get_rank()}" if name_rank else ""
+            where = f" on rank {self.world_rank}" if name_rank else ""
             cause = None if isinstance(error, CheckpointError) else error
-            return explain(self._action + where, error), cause
+            return explain(self.action + where, error), cause
 
     def _gather(self, report: object) -> list[Any]:
         if self.size == 1:
             return [report]
         reports = [None] * self.size if self.rank == 0 else None
-        dist.gather_object(report, reports, group=self._group, group_dst=0)
+        dist.gather_object(report, reports, group=self.group, group_dst=0)
         return reports or []
 
     def _broadcast(self, decision: object) -> Any:
         carrier = [decision]
         if self.size > 1:
-            dist.broadcast_object_list(carrier, group=self._group, group_src=0)
+            dist.broadcast_object_list(carrier, group=self.group, group_src=0)
         return carrier[0]
+
+
+class Backchannel:
+    """The ranks of a group, connected a second time so that a background thread can take steps.
+
+    Training's collectives are issued in an order that the thread cannot know, so it cannot use
+    their group. torch is not told of this one, which may therefore outlive it. Making it is
+    collective.
+    """
+
+    def __init__(self, ranks: Ranks, timeout: timedelta) -> None:
+        self.rank, self.size, self.world_rank = ranks.rank, ranks.size, ranks.world_rank
+        self._timeout = timeout
+        if ranks.group is None or ranks.size == 1:
+            return
+        self._names = dist.get_process_group_ranks(ranks.group)
+        token = ranks.step(lambda: None, lambda _: secrets.token_hex(8))
+        store = dist.PrefixStore(f"megapar-checkpoint/{token}", ranks.group.get_group_store())
+        self._gloo: Any = dist.ProcessGroupGloo(store, self.rank, self.size, timeout)
+        # The store may live in a rank's process, which must not end while others still read it.
+        self._gloo.barrier().wait()
+
+    def send(self, value: object, peer: int) -> None:
+        data = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
+        self._move(self._gloo.send, torch.tensor([len(data)], device="cpu"), peer)
+        self._move(self._gloo.send, data, peer)
+
+    def receive(self, peer: int) -> Any:
+        nbytes = torch.zeros(1, dtype=torch.int64, device="cpu")
+        self._move(self._gloo.recv, nbytes, peer)
+        data = bytearray(int(nbytes))
+        self._move(self._gloo.recv, torch.frombuffer(data, dtype=torch.uint8), peer)
+        return pickle.loads(data)
+
+    def _move(self, start: Callable[..., dist.Work], tensor: torch.Tensor, peer: int) -> None:
+        try:
+            start([tensor], peer, 0).wait(self._timeout)
+        except RuntimeError as error:
+            raise RankLostError(
+                f"rank {self._names[peer]} died, or was silent for "
+                f"{self._timeout.total_seconds():g} s"
+            ) from error
+
+
+class BackgroundRanks(Ranks):
+    """Steps over a `Backchannel`. Rank 0 tells the others of a rank that is lost."""
+
+    def __init__(self, channel: Backchannel, action: str) -> None:
+        self.group, self.action, self._channel = None, action, channel
+        self.rank, self.size, self.world_rank = channel.rank, channel.size, channel.world_rank
+
+    def _gather(self, report: object) -> list[Any]:
+        if self.rank == 0:
+            return [report, *map(self._receive, range(1, self.size))]
+        with suppress(RankLostError):  # The answer will then fail too.
+            self._channel.send(report, 0)
+        return []
+
+    def _broadcast(self, decision: object) -> Any:
+        if self.rank:
+            return self._receive(0)
+        for peer in range(1, self.size):
+            with suppress(RankLostError):
+                self._channel.send(decision, peer)
+        return decision
+
+    def _receive(self, peer: int) -> Any:
+        try:
+            return self._channel.receive(peer)
+        except RankLostError as error:
+            return explain(self.action, error)

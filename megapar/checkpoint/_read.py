@@ -1,46 +1,61 @@
-"""Reading whole tensors in one process, without torch."""
+"""Opening a checkpoint of any format, and reading it in one process without torch."""
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from megapar._core import checkpoint as _core
+from megapar.checkpoint._chunks import DTYPES as DTYPES
+from megapar.checkpoint._chunks import SLAB_NBYTES, itemsize_of, slabs
 from megapar.checkpoint._errors import explained
-from megapar.checkpoint._folder import INDEX, AnyPath, read_index
+from megapar.checkpoint._folder import AnyPath, find
+from megapar.checkpoint._format import ALONE, Format, Source
 from megapar.errors import CheckpointError
 
-# The index's dtype for the bytes of an encoded Python value, and the key of the common part.
-OBJECT = "object"
-COMMON = "__common__"
+if TYPE_CHECKING:
+    from pathlib import Path
 
-# The dtypes of sharded tensors, under the names that torch, NumPy and the index share.
-DTYPES: dict[str, np.dtype[Any]] = {
-    dtype.name: dtype
-    for dtype in map(
-        np.dtype,
-        (
-            *("bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"),
-            *("float16", "float32", "float64", "complex64", "complex128", ml_dtypes.bfloat16),
-            *(ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e4m3fnuz, ml_dtypes.float8_e8m0fnu),
-            *(ml_dtypes.float8_e5m2, ml_dtypes.float8_e5m2fnuz),
-        ),
-    )
-}
+    from megapar.checkpoint._ranks import AnyGroup
+
+
+def open_source(path: AnyPath | Source, *, group: "AnyGroup" = ALONE) -> Source:
+    """Open the checkpoint at `path`, whatever its format, once what is queued for it is done.
+
+    With a `group`, or None for the world, this is collective and `path` is taken from its rank 0.
+    """
+    if isinstance(path, Source):
+        return path
+    if group is ALONE:
+        with explained(f"Cannot read {path}"):
+            found, format, manifest = _manifest(path)
+            return format.open(found, manifest)
+    from megapar.checkpoint._ranks import Ranks  # It needs torch.
+
+    ranks = Ranks(group, f"Cannot load {path}")
+    # Read once and sent, so that all ranks open the same checkpoint even while it is replaced.
+    found, format, manifest = ranks.step(lambda: None, lambda _: _manifest(path))
+    return ranks.together(lambda: format.open(found, manifest))
+
+
+def _manifest(path: AnyPath) -> tuple["Path", Format, Any]:
+    found, format = find(path)
+    return found, format, format.manifest(found)
+
+
+def name_of(path: AnyPath | Source) -> AnyPath:
+    return path.path if isinstance(path, Source) else path
 
 
 class Tensors(Mapping[str, NDArray[Any]]):
     """The tensors of a checkpoint. Each lookup reads and verifies one, into a new array."""
 
-    def __init__(self, path: AnyPath) -> None:
-        self._action = f"Cannot read {path}"
-        with explained(self._action):
-            self._reader = open_reader(*read_index(path))
-            stored = self._reader.tensors()
-        self._tensors = {key: about for key, about in stored.items() if about[0] != OBJECT}
+    def __init__(self, path: AnyPath | Source) -> None:
+        self._action = f"Cannot read {name_of(path)}"
+        self.source = open_source(path)
+        self._tensors = self.source.tensors
 
     def shape(self, key: str) -> tuple[int, ...]:
         """Return the shape of `key`, without reading its data."""
@@ -55,9 +70,9 @@ class Tensors(Mapping[str, NDArray[Any]]):
 
     def __getitem__(self, key: str) -> NDArray[Any]:
         shape, dtype = self.shape(key), self.dtype(key)
-        with explained(self._action), closing(self._reader):
+        with explained(self._action), closing(self.source):
             array = np.zeros(shape, dtype)
-            self._reader.read(key, (0,) * len(shape), shape, array.reshape(-1).view(np.uint8))
+            self.source.read(key, (0,) * len(shape), shape, array.reshape(-1).view(np.uint8))
         return array
 
     def __contains__(self, key: object) -> bool:
@@ -70,7 +85,7 @@ class Tensors(Mapping[str, NDArray[Any]]):
         return len(self._tensors)
 
 
-def read(path: AnyPath) -> Tensors:
+def read(path: AnyPath | Source) -> Tensors:
     """Open a checkpoint in one process, as a lazy mapping from key to whole NumPy array.
 
     bf16 comes as `ml_dtypes.bfloat16`. `.shape(key)` and `.dtype(key)` read no data.
@@ -78,6 +93,24 @@ def read(path: AnyPath) -> Tensors:
     return Tensors(path)
 
 
-def open_reader(folder: AnyPath, index: bytes) -> _core.Reader:
-    with explained(INDEX):
-        return _core.Reader(folder, index)
+def verify(path: AnyPath | Source, progress: Callable[[int, int], object] | None = None) -> None:
+    """Read all of a checkpoint in one process and little memory. Raise at the first damage.
+
+    `progress` is called with the bytes of tensors read so far, and their total.
+    """
+    source = open_source(path)
+    with explained(f"Cannot read {name_of(path)}"), closing(source):
+        itemsizes = {key: itemsize_of(key, each.dtype) for key, each in source.tensors.items()}
+        total = sum(itemsizes[key] * math.prod(each.shape) for key, each in source.tensors.items())
+        scratch, done = np.empty(min(total, SLAB_NBYTES), np.uint8), 0
+        for key, itemsize in itemsizes.items():
+            for box in source.boxes(key):
+                for offset, shape in slabs(*box, itemsize):
+                    nbytes = itemsize * math.prod(shape)
+                    source.read(key, offset, shape, scratch[:nbytes])
+                    done += nbytes
+                    if progress:
+                        progress(done, total)
+        source.common()
+        for name in source.objects:
+            source.object(name)

@@ -1,110 +1,198 @@
-"""Saving: plan and prove the layout, then write each rank's file, then commit.
+"""Saving, at once or in the background, and the links and removals that must keep their turn."""
 
-Only descriptions and checksums travel between ranks. The disk is not touched until the plan holds.
-"""
-
-from collections.abc import Mapping
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
-import torch
 import torch.distributed as dist
 
-from megapar._core import checkpoint as _core
-from megapar.checkpoint import _folder, _values
-from megapar.checkpoint._ranks import Ranks
-from megapar.checkpoint._read import COMMON, OBJECT
-from megapar.checkpoint._sharded import DTYPE_NAMES, Piece, on_host, split
-from megapar.errors import CheckpointError
+from megapar.checkpoint import _folder
+from megapar.checkpoint._folder import AnyPath
+from megapar.checkpoint._format import ALONE, NATIVE, Format
+from megapar.checkpoint._job import Job, Options
+from megapar.checkpoint._pending import Pending, phase, wait_for, will_exist
+from megapar.checkpoint._plan import PlanCache
+from megapar.checkpoint._queue import Queue
+from megapar.checkpoint._ranks import AnyGroup, Ranks, group_of
+from megapar.checkpoint._snapshot import Buffers
 
 
-class Saved:
-    """The handle of a save that was committed before `save` returned."""
+@dataclass
+class _Kept:
+    """What lasts from save to save. It does not keep its process group alive."""
 
-    def wait(self) -> None:
-        """Return once the checkpoint is committed, which it already is."""
+    queue: Queue = field(default_factory=Queue)
+    buffers: Buffers = field(default_factory=Buffers)
+    plan: PlanCache = field(default_factory=PlanCache)
+
+
+class Saver:
+    """Saves, links and removals that happen in the order asked for.
+
+    Every rank of `group` makes the same calls in the same order; paths are taken from its rank 0.
+    `group` is by default the world, or this process if there is no process group.
+
+    `writers` threads on each rank write one file each. With `parallel_save`, the ranks that hold
+    copies of a piece share the writing evenly, within the group `share_within` if one is given.
+    With `assume_constant_structure`, a plan is kept until some rank's pieces change. Up to
+    `max_pending` snapshots are in memory; a further save waits for the oldest. A rank that is
+    silent for `timeout` fails a background save.
+    """
+
+    def __init__(
+        self,
+        group: AnyGroup = None,
+        *,
+        format: str | Format = NATIVE,
+        writers: int = 2,
+        parallel_save: bool = False,
+        share_within: dist.ProcessGroup | None = None,
+        assume_constant_structure: bool = False,
+        max_pending: int = 2,
+        timeout: timedelta = timedelta(minutes=30),
+    ) -> None:
+        self._group, self._timeout, self._kept = group, timeout, _Kept()
+        self._options = Options(
+            format, writers, parallel_save, share_within, assume_constant_structure, max_pending
+        )
+
+    @property
+    def outstanding(self) -> int:
+        """How many entries `poll` or `wait` has yet to see finished. The same on all ranks."""
+        return self._kept.queue.outstanding
+
+    def save(self, state: Mapping[Any, Any], path: AnyPath, async_save: bool = False) -> Pending:
+        """Save `state` at `path`, atomically replacing any checkpoint there.
+
+        With `async_save`, return as soon as `state` may change. A bad `state`, or the failure of
+        an earlier entry, raises here on all ranks, and then nothing is saved.
+        """
+        ranks, kept = Ranks(self._group, f"Cannot save {path}"), self._kept
+        with phase("waiting for earlier saves", path):
+            kept.queue.settle(ranks, blocking=not async_save)
+        job = Job(state, path, ranks, self._options, kept.plan)
+        if not kept.queue.outstanding:
+            wait_for(job.target, raising=False)  # Another saver's.
+        if not async_save:
+            job.borrow()
+            job.run(ranks)
+            return _finished()
+        kept.queue.start(ranks, self._timeout)
+        with phase("waiting for a buffer", path):
+            buffer = kept.buffers.take(self._options.max_pending)
+        job.snapshot(buffer)
+        buffer.user = kept.queue.add(Pending(job.target), ranks.action, job.run)
+        return buffer.user
+
+    def link(self, target: AnyPath, path: AnyPath) -> Pending:
+        """Make `path` a link to `target` in its turn, in place of any checkpoint or link there."""
+        ranks = Ranks(self._group, f"Cannot link {path} to {target}")
+        source, link = _agreed(ranks, target, path)
+        return self._in_turn(ranks, lambda: None, lambda: _folder.link(source, link), link)
+
+    def remove(self, path: AnyPath) -> Pending:
+        """Remove the checkpoint, plain file or link at `path` in its turn."""
+        ranks = Ranks(self._group, f"Cannot remove {path}")
+        (victim,) = _agreed(ranks, path)
+        return self._in_turn(ranks, lambda: None, lambda: _folder.unlink(victim), victim, False)
+
+    def submit(self, work: Callable[[], object]) -> Pending:
+        """Run `work` on every rank in its turn, perhaps on a thread. It must not communicate."""
+        return self._in_turn(Ranks(self._group, "Cannot finish a save"), work, lambda: None)
+
+    def then(self, callback: Callable[[], object]) -> None:
+        """Run `callback` on this thread once all that is queued has succeeded, or else never.
+
+        That is now, or within the same `poll`, `wait` or `save` on all ranks.
+        """
+        self._kept.queue.then(callback)
+
+    def poll(self) -> bool:
+        """Return whether any entry has finished since. If one failed, raise on all ranks."""
+        return self._settle(blocking=False)
+
+    def wait(self) -> bool:
+        """Like `poll`, once every entry has finished."""
+        return self._settle(blocking=True)
+
+    def close(self) -> None:
+        """Wait, and give back the buffers and the thread. A later save takes new ones."""
+        try:
+            self.wait()
+        finally:
+            if not self.outstanding:
+                self._kept.queue.stop()
+                self._kept.buffers.release()
+
+    def will_exist(self, path: AnyPath) -> bool:
+        """Return whether anything will be at `path` once the queue is done. Not collective."""
+        return will_exist(_folder.local_path(path))
+
+    def _settle(self, *, blocking: bool) -> bool:
+        if not self.outstanding:
+            return False
+        return self._kept.queue.settle(Ranks(self._group, "Cannot save"), blocking=blocking)
+
+    def _in_turn(
+        self,
+        ranks: Ranks,
+        on_all: Callable[[], object],
+        on_first: Callable[[], object],
+        path: Path | None = None,
+        creates: bool = True,
+    ) -> Pending:
+        queue = self._kept.queue
+        check = queue.guard()
+
+        def work() -> None:
+            check()
+            on_all()
+
+        def job(ranks: Ranks) -> None:
+            ranks.step(work, lambda _: on_first())
+
+        if queue.outstanding:
+            return queue.add(Pending(path, creates), ranks.action, job)
+        if path:
+            wait_for(path, raising=False)  # Another saver's.
+        job(ranks)
+        return _finished()
+
+
+def _agreed(ranks: Ranks, *paths: AnyPath) -> list[Path]:
+    return ranks.step(lambda: None, lambda _: list(map(_folder.local_path, paths)))
+
+
+def _finished() -> Pending:
+    pending = Pending()
+    pending.finish()
+    return pending
+
+
+# So that the function `save`, too, has one queue and one set of buffers for each group.
+_kept_for: WeakKeyDictionary[object, _Kept] = WeakKeyDictionary()
+os.register_at_fork(after_in_child=_kept_for.clear)
 
 
 def save(
     state: Mapping[Any, Any],
-    path: _folder.AnyPath,
+    path: AnyPath,
     async_save: bool = False,
     *,
-    group: dist.ProcessGroup | None = None,
-) -> Saved:
+    group: AnyGroup = None,
+    **options: Any,
+) -> Pending:
     """Save `state` as a folder at `path`, atomically replacing any checkpoint there.
 
-    Collective over `group`: by default the world, or this process if there is no process group.
-    Each rank writes its own `ShardedTensor` leaves. All other leaves, and `path`, are taken from
-    the group's rank 0. A failure on any rank raises `CheckpointError` on all.
+    Collective over `group`. Each rank writes its own sharded leaves. All other leaves, and `path`,
+    are taken from the group's rank 0. A failure on any rank raises `CheckpointError` on all: here,
+    or with `async_save` from the result's `wait`. `group` and `options` are those of `Saver`.
     """
-    ranks = Ranks(group, f"Cannot save {path}")
-    job = _Save(state, path, ranks.rank, async_save)
-    try:
-        staging = ranks.step(job.describe, job.plan)
-        ranks.step(lambda: job.write(staging), job.commit)
-    finally:
-        job.clean_up()
-    return Saved()
-
-
-class _Save:
-    """One rank's side of one save. Only rank 0 plans and commits."""
-
-    def __init__(
-        self, state: Mapping[Any, Any], path: _folder.AnyPath, rank: int, async_save: bool
-    ) -> None:
-        self._state, self._path, self._rank, self._async_save = state, path, rank, async_save
-        self._staging: Path | None = None
-
-    def describe(self) -> bytes:
-        if self._async_save:
-            raise CheckpointError(
-                "async_save=True is not supported yet: every save blocks until it is committed. "
-                "Pass async_save=False"
-            )
-        self._target = _folder.local_path(self._path)
-        pieces, common = split(self._state)
-        # Widest elements first, so that each is aligned for tools that map the file.
-        pieces.sort(key=lambda piece: -piece.data.itemsize)
-        records = [_record(piece) for piece in pieces]
-        self._sources: list[torch.Tensor | bytearray] = [piece.data for piece in pieces]
-        if self._rank == 0:
-            encoded = _values.encode(common, "state")
-            records.append((COMMON, OBJECT, 1, (len(encoded),), (0,), (len(encoded),), True))
-            self._sources.append(encoded)
-        self._shard = _core.Shard(f"rank-{self._rank:05d}.safetensors", tuple(records))
-        return self._shard.describe()
-
-    def plan(self, descriptions: list[bytes]) -> Path:
-        self._draft = _core.merge(tuple(descriptions))
-        self._staging = _folder.stage(self._target)
-        return self._staging
-
-    def write(self, staging: Path) -> int | None:
-        if not staging.is_dir():
-            raise CheckpointError(
-                f"the folder {staging} that rank 0 made is not visible here. "
-                "Save to a filesystem that all ranks share"
-            )
-        return self._shard.write(staging, self._fetch)
-
-    def commit(self, checksums: list[int | None]) -> None:
-        assert self._staging is not None
-        index = _core.seal(self._draft, tuple(each for each in checksums if each is not None))
-        _folder.commit(self._staging, index, self._target)
-
-    def clean_up(self) -> None:
-        """Delete the failed attempt, or the checkpoint that was replaced."""
-        if self._staging is not None:
-            _folder.delete(self._staging)
-
-    def _fetch(self, position: int) -> torch.Tensor | bytearray:
-        source = self._sources[position]
-        return on_host(source) if isinstance(source, torch.Tensor) else source
-
-
-def _record(piece: Piece) -> "_core._Piece":
-    data = piece.data
-    dtype, shape = DTYPE_NAMES[data.dtype], tuple(data.shape)
-    return piece.key, dtype, data.itemsize, piece.global_shape, piece.offset, shape, piece.is_main
+    saver = Saver(group, **options)
+    owner = Ranks(group, f"Cannot save {path}").group or ALONE
+    saver._kept = _kept_for.setdefault(owner, saver._kept)
+    return saver.save(state, path, async_save)

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from megapar.checkpoint._read import DTYPES
+from megapar.checkpoint._chunks import DTYPES
 from megapar.checkpoint._sharded import DTYPE_NAMES, on_host, why_unstorable
 from megapar.errors import CheckpointError
 

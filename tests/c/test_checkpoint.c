@@ -54,41 +54,34 @@ static void random_tiling(tiling *out, int64_t cuts) {
 /* File f holds boxes f, f + FILES, ... */
 typedef struct {
     const tiling *tiles;
-    size_t file;
+    size_t file, piece;
     uint16_t staged[VOLUME];
 } source;
 
-static mp_status fetch(void *context, size_t piece, size_t nbytes, const void **data) {
+static mp_status fetch(void *context, mp_part *part) {
     source *from = context;
-    CHECK(2 * elements_of(from->tiles->boxes[from->file + piece * FILES], from->staged) == nbytes);
-    *data = from->staged;
+    const mp_range *box = from->tiles->boxes[from->file + from->piece++ * FILES];
+    *part = (mp_part){.data = from->staged, .nbytes = 2 * elements_of(box, from->staged)};
     return MP_OK;
 }
 
-/* Merges the shards of a tiling. With a folder, also writes them there, over any earlier ones. */
-static mp_catalog *catalog_of(const tiling *tiles, const char *folder) {
+/* Writes the shards of a tiling, over any earlier ones, and merges them. */
+static mp_catalog *catalog_of(const tiling *tiles) {
     mp_catalog *catalog = mp_catalog_new();
-    uint32_t checksums[FILES];
-    source from = {.tiles = tiles};
-    for (; from.file < (size_t)mp_min(FILES, tiles->count); from.file++) {
+    for (size_t file = 0; file < (size_t)mp_min(FILES, tiles->count); file++) {
         char name[32];
-        (void)snprintf(name, sizeof name, "%zu", from.file);
+        (void)snprintf(name, sizeof name, "%zu", file);
+        (void)unlink(name);
         mp_shard *shard = mp_shard_new(name, 1 + below(40));
-        for (int64_t i = (int64_t)from.file; i < tiles->count; i += FILES)
-            CHECK(mp_shard_add(shard, &TENSOR, tiles->boxes[i], true, &err) == MP_OK);
+        for (int64_t i = (int64_t)file; i < tiles->count; i += FILES)
+            CHECK(mp_shard_add(shard, &TENSOR, tiles->boxes[i], &err) == MP_OK);
+        source from = {.tiles = tiles, .file = file};
         mp_bytes part = {0};
-        CHECK(mp_shard_finish(shard, &part, &err) == MP_OK);
+        CHECK(mp_shard_write(shard, ".", fetch, &from, &part, &err) == MP_OK);
         CHECK(mp_catalog_decode(catalog, part.data, part.nbytes, &err) == MP_OK);
-        int64_t checksum = 0;
-        if (folder) {
-            (void)unlink(name);
-            CHECK(mp_shard_write(shard, folder, fetch, &from, &checksum, &err) == MP_OK);
-        }
-        checksums[from.file] = (uint32_t)checksum;
         free(part.data);
         mp_shard_free(shard);
     }
-    CHECK(mp_catalog_seal(catalog, checksums, from.file, &err) == MP_OK);
     return catalog;
 }
 
@@ -131,7 +124,10 @@ static void test_coverage(void) {
             victim[0] = (mp_range){0, victim[0].stop - victim[0].start};
         int holders[VOLUME] = {0};
         int64_t at = first_fault(&tiles, holders);
-        mp_catalog *catalog = catalog_of(&tiles, NULL);
+        mp_catalog *catalog = mp_catalog_new();
+        CHECK(mp_catalog_list_file(catalog, "file", &err) == MP_OK);
+        for (int64_t i = 0; i < tiles.count; i++)
+            CHECK(mp_catalog_list(catalog, &TENSOR, tiles.boxes[i], 0, &err) == MP_OK);
         CHECK(mp_catalog_prove(catalog, &err) == (at == VOLUME ? MP_OK : MP_INVALID));
         if (at < VOLUME) {
             int64_t element[NDIM] = {at / SIDE / SIDE, at / SIDE % SIDE, at % SIDE};
@@ -159,7 +155,7 @@ static void test_resharding(void) {
     static tiling tiles;
     for (size_t round = 0; round < sizeof CUTS / sizeof *CUTS; round++) {
         random_tiling(&tiles, CUTS[round]);
-        mp_catalog *catalog = catalog_of(&tiles, ".");
+        mp_catalog *catalog = catalog_of(&tiles);
         CHECK(mp_catalog_arrange(catalog, &err) == MP_OK);
         mp_reader *reader = mp_reader_new(catalog, ".");
         CHECK(read_box(reader, WHOLE, true) == MP_OK);
@@ -201,7 +197,7 @@ static void test_mutated_indexes(void) {
     static const int64_t WILD[] = {0, 1, -1, 33, INT32_MAX, MP_MAX_NBYTES, INT64_MAX, INT64_MIN};
     static tiling tiles;
     random_tiling(&tiles, 4);
-    mp_catalog *catalog = catalog_of(&tiles, ".");
+    mp_catalog *catalog = catalog_of(&tiles);
     mp_bytes index = {0};
     CHECK(mp_catalog_encode(catalog, &index, &err) == MP_OK);
     size_t body = index.nbytes - 8;
