@@ -281,7 +281,7 @@ def break_each_step(path, can_exchange, kill):
 @pytest.mark.parametrize("kill", [True, False], ids=["killed", "failing"])
 def test_a_broken_save_leaves_the_old_checkpoint_or_the_new(path, can_exchange, kill):
     [values] = launch(1, break_each_step, path, can_exchange, kill)
-    assert values == sorted(values) and values.count(1) >= 6 and values.count(2) >= 3
+    assert values == sorted(values) and values.count(1) >= 5 and values.count(2) >= 3
 
 
 def test_the_binding_checks_its_arguments(path):

@@ -38,7 +38,7 @@ typedef struct {
     void *storage;
     mp_bytes chunks;
     mp_bytes locations; /* For each foreign chunk: its start, or -1, then its strides, in bytes. */
-    mp_range *bounds; /* The search tree, once arranged. */
+    mp_range *bounds;   /* The search tree, once arranged. */
 } mp_entry;
 
 struct mp_catalog {

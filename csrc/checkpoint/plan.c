@@ -1,8 +1,8 @@
 /* Which rank writes, or reads, each box that several hold.
  *
- * Equal boxes within a team make one item. Items with the fewest holders go first, then the largest,
- * each to the holder that has the fewest bytes so far (Graham, "Bounds on multiprocessing timing
- * anomalies", 1969). The same holdings always give the same plan. */
+ * Equal boxes within a team make one item. Items with the fewest holders go first, then the
+ * largest, each to the holder that has the fewest bytes so far (Graham, "Bounds on multiprocessing
+ * timing anomalies", 1969). The same holdings always give the same plan. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>

@@ -221,7 +221,8 @@ typedef struct {
 /* An overlap as runs of bytes that are contiguous in both the chunk and the box. */
 typedef struct {
     int64_t run, from, to;
-    loop loops[MP_MAX_DIMS]; /* The axes that lie outside a run, in the file's order, inner first. */
+    loop
+        loops[MP_MAX_DIMS]; /* The axes that lie outside a run, in the file's order, inner first. */
     int nloops;
     int nclose;   /* So many of the loops leave only short gaps, */
     int64_t span; /* and together cover so many bytes of the chunk. */

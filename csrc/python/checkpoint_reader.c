@@ -163,8 +163,10 @@ static PyObject *reader_read(PyObject *object, PyObject *args) {
     mp_range box[MP_MAX_DIMS];
     PyObject *target;
     Py_buffer out;
-    if (!PyArg_ParseTuple(args, "sO&O&O:read", &key, mp_py_to_dims, &offset, mp_py_to_dims, &shape, &target) ||
-        !mp_py_make_box(shape.ndim, &offset, &shape, box) || PyObject_GetBuffer(target, &out, PyBUF_WRITABLE) < 0)
+    if (!PyArg_ParseTuple(args, "sO&O&O:read", &key, mp_py_to_dims, &offset, mp_py_to_dims, &shape,
+                          &target) ||
+        !mp_py_make_box(shape.ndim, &offset, &shape, box) ||
+        PyObject_GetBuffer(target, &out, PyBUF_WRITABLE) < 0)
         return NULL;
     mp_error err;
     PyThreadState *thread = enter(self);
@@ -184,12 +186,9 @@ static PyObject *reader_close(PyObject *object, PyObject *Py_UNUSED(unused)) {
 }
 
 static PyMethodDef reader_methods[] = {
-    {"tensors", reader_tensors, METH_NOARGS, NULL},
-    {"search", reader_search, METH_VARARGS, NULL},
-    {"locate", reader_locate, METH_VARARGS, NULL},
-    {"read", reader_read, METH_VARARGS, NULL},
-    {"close", reader_close, METH_NOARGS, NULL},
-    {0},
+    {"tensors", reader_tensors, METH_NOARGS, NULL}, {"search", reader_search, METH_VARARGS, NULL},
+    {"locate", reader_locate, METH_VARARGS, NULL},  {"read", reader_read, METH_VARARGS, NULL},
+    {"close", reader_close, METH_NOARGS, NULL},     {0},
 };
 
 PyTypeObject mp_py_reader_type = {

@@ -18,9 +18,34 @@ if TYPE_CHECKING:
     from megapar.checkpoint._sharded import ShardedObject, ShardedTensor
     from megapar.checkpoint._values import storable
 
-__all__ = ["ALONE", "LazyTensor", "Pending", "Saver", "ShardedObject", "ShardedTensor", "Source", "compare", "is_checkpoint", "load", "open_source", "read", "remove", "save", "storable", "verify"]
+__all__ = [
+    "ALONE",
+    "LazyTensor",
+    "Pending",
+    "Saver",
+    "ShardedObject",
+    "ShardedTensor",
+    "Source",
+    "compare",
+    "is_checkpoint",
+    "load",
+    "open_source",
+    "read",
+    "remove",
+    "save",
+    "storable",
+    "verify",
+]
 
-_HOMES = {"Saver": "_save", "ShardedObject": "_sharded", "ShardedTensor": "_sharded", "compare": "_load", "load": "_load", "save": "_save", "storable": "_values"}
+_HOMES = {
+    "Saver": "_save",
+    "ShardedObject": "_sharded",
+    "ShardedTensor": "_sharded",
+    "compare": "_load",
+    "load": "_load",
+    "save": "_save",
+    "storable": "_values",
+}
 
 
 def __getattr__(name: str) -> object:

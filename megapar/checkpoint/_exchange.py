@@ -121,7 +121,15 @@ ALGORITHMS: dict[str, Callable[[Exchange], None]] = {
 def _holdings(parts: list[Piece]) -> Holdings:
     """Boxes are equal only if they are wanted in the same dtype."""
     records = tuple(
-        (f"{p.key} {p.dtype}", p.dtype, p.data.itemsize, p.global_shape, p.offset, p.shape, _core.MAIN)
+        (
+            f"{p.key} {p.dtype}",
+            p.dtype,
+            p.data.itemsize,
+            p.global_shape,
+            p.offset,
+            p.shape,
+            _core.MAIN,
+        )
         for p in parts
     )
     return Holdings(_core.holdings(records), team=0)

@@ -5,25 +5,23 @@ name is whole. Each function is for one process.
 """
 
 import errno
-import hashlib
 import os
 import re
-import secrets
 import shutil
 import stat
 import warnings
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeAlias
 
 from megapar._core import checkpoint as _core
+from megapar.checkpoint import _scratch
+from megapar.checkpoint._chunks import write_files
 from megapar.checkpoint._errors import CheckpointNotFoundError, explained
 from megapar.checkpoint._format import Format, detect
 from megapar.checkpoint._native import INDEX
 from megapar.checkpoint._pending import entry_of, wait_for
-from megapar.checkpoint import _scratch
-from megapar.checkpoint._chunks import write_files
-from collections.abc import Mapping
 from megapar.errors import CheckpointError
 
 AnyPath: TypeAlias = str | os.PathLike[str]

@@ -18,6 +18,7 @@ from megapar.errors import CheckpointError
 
 Dims: TypeAlias = tuple[int, ...]
 
+
 class Alone(enum.Enum):
     """As a `group`: this process alone, whether or not it belongs to a process group."""
 

@@ -5,7 +5,7 @@ The disk is not touched until the plan holds. Only rank 0 stages and commits.
 
 import itertools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from megapar.checkpoint import _folder
 from megapar.checkpoint._chunks import DTYPES
 from megapar.checkpoint._format import Format, LazyTensor, Share, Stored, format_named
 from megapar.checkpoint._native import OBJECT
-from megapar.checkpoint._pending import phase, wait_for
+from megapar.checkpoint._pending import phase
 from megapar.checkpoint._plan import Holdings, PlanCache
 from megapar.checkpoint._ranks import Ranks
 from megapar.checkpoint._sharded import Piece, Value, memory_of, on_host, split
@@ -54,7 +54,7 @@ class Options:
 
 
 class Job:
-    """Making one is collective. It then holds what this rank writes, still in the caller's tensors."""
+    """Making one is collective. It then knows which of the caller's tensors this rank writes."""
 
     def __init__(
         self,
@@ -65,6 +65,7 @@ class Job:
         cache: PlanCache,
     ) -> None:
         self._rank, self._writers = ranks.rank, options.writers
+        self._pieces: list[Piece | LazyTensor] = []
         self._buffer: Buffer | None = None
         self._failure: Exception | None = None
         self._staging: Path | None = None
@@ -86,7 +87,7 @@ class Job:
     def _describe(self, state: Mapping[Any, Any], options: Options) -> Holdings:
         options.check()
         self._format, leaves = format_named(options.format), split(state)
-        self._pieces: list[Piece | LazyTensor] = [*leaves.pieces, *leaves.lazy]
+        self._pieces = [*leaves.pieces, *leaves.lazy]
         self._whole = {each.key: Stored(each.dtype, each.global_shape) for each in self._pieces}
         encode = self._format.encode
         self._objects = {v.name: encode(v.leaf.data, v.name) for v in leaves.values if v.is_main}

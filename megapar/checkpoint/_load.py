@@ -62,7 +62,7 @@ def load(
             exchange = ranks.together(lambda: job.fill(team))
             if parallel_load:
                 with phase("the exchange", name):
-                    ranks.together(lambda: exchange and exchange.run(exchange_algo))
+                    ranks.together(lambda: exchange.run(exchange_algo) if exchange else None)
     return job.finish()
 
 
@@ -161,7 +161,8 @@ def _stored_part(piece: Piece, source: Source) -> Piece:
     dtype = TORCH_DTYPES.get(name)
     if not (dtype and (dtype == wanted or (dtype.is_floating_point and wanted.is_floating_point))):
         raise CheckpointError(
-            f"{key!r} was saved as {name}, but its data is {wanted}; only float dtypes are converted"
+            f"{key!r} was saved as {name}, but its data is {wanted}; "
+            "only float dtypes are converted"
         )
     if shape == piece.global_shape:
         return piece

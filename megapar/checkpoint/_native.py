@@ -1,4 +1,4 @@
-"""megapar's own format: safetensors shards, and an index. docs/checkpoint-format.md specifies it."""
+"""megapar's own format: safetensors shards and an index, as docs/checkpoint-format.md has it."""
 
 import itertools
 import math
@@ -120,7 +120,7 @@ def _nbytes(piece: LazyTensor) -> int:
 
 
 def _deal(pieces: list[LazyTensor], writers: int) -> list[list[LazyTensor]]:
-    """Divide the pieces evenly between files, largest first. Within a file they keep their order."""
+    """Divide the pieces evenly between files. Within a file they keep their order."""
     sizes = list(map(_nbytes, pieces))
     loads = [0] * max(1, min(writers, sum(sizes) // _MIN_FILE_NBYTES))
     hands: list[list[int]] = [[] for _ in loads]

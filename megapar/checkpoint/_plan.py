@@ -36,7 +36,9 @@ def tasks_of(holdings: Sequence[Holdings], *, must_tile: bool) -> NDArray[Any]:
     A piece's doer is the position of the equal piece that is written or read, or -1.
     """
     teams = np.array([each.team for each in holdings], np.int64).tobytes()
-    return np.frombuffer(_core.plan(tuple(each.encoded for each in holdings), teams, must_tile), _TASK)
+    return np.frombuffer(
+        _core.plan(tuple(each.encoded for each in holdings), teams, must_tile), _TASK
+    )
 
 
 def plan_save(holdings: Sequence[Holdings]) -> Plan:

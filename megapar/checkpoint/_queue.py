@@ -89,9 +89,21 @@ class Queue:
         return count > 0
 
     def stop(self) -> None:
+        """Let the thread finish what is queued, and end it."""
         if self._worker is not None:
-            self._worker[0].shutdown()
+            thread, channel = self._worker
+            thread.shutdown()
+            channel.close()
             self._worker = None
+
+    def abandon(self) -> CheckpointError | None:
+        """Stop and forget the entries. Return the first failure that has not been raised."""
+        self.stop()
+        entries, self._entries = [each.pending for each in self._entries], []
+        failure = next((each.error for each in entries if each.error and not each.was_raised), None)
+        for each in entries:
+            each.acknowledge()
+        return failure
 
     def _agree(self, ranks: Ranks) -> tuple[int, int | None]:
         """Return how many entries all ranks have finished, and the first failure still to raise."""

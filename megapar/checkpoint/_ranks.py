@@ -100,30 +100,35 @@ class Backchannel:
     def __init__(self, ranks: Ranks, timeout: timedelta) -> None:
         self.rank, self.size, self.world_rank = ranks.rank, ranks.size, ranks.world_rank
         self._timeout = timeout
+        self._gloo: Any = None
         if ranks.group is None or ranks.size == 1:
             return
         self._names = dist.get_process_group_ranks(ranks.group)
         token = ranks.step(lambda: None, lambda _: secrets.token_hex(8))
         store = dist.PrefixStore(f"megapar-checkpoint/{token}", ranks.group.get_group_store())
-        self._gloo: Any = dist.ProcessGroupGloo(store, self.rank, self.size, timeout)
+        self._gloo = dist.ProcessGroupGloo(store, self.rank, self.size, timeout)
         # The store may live in a rank's process, which must not end while others still read it.
         self._gloo.barrier().wait()
 
+    def close(self) -> None:
+        """Hang up, which releases any rank that still waits for this one."""
+        self._gloo = None
+
     def send(self, value: object, peer: int) -> None:
         data = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
-        self._move(self._gloo.send, torch.tensor([len(data)], device="cpu"), peer)
-        self._move(self._gloo.send, data, peer)
+        self._move("send", torch.tensor([len(data)], device="cpu"), peer)
+        self._move("send", data, peer)
 
     def receive(self, peer: int) -> Any:
         nbytes = torch.zeros(1, dtype=torch.int64, device="cpu")
-        self._move(self._gloo.recv, nbytes, peer)
+        self._move("recv", nbytes, peer)
         data = bytearray(int(nbytes))
-        self._move(self._gloo.recv, torch.frombuffer(data, dtype=torch.uint8), peer)
+        self._move("recv", torch.frombuffer(data, dtype=torch.uint8), peer)
         return pickle.loads(data)
 
-    def _move(self, start: Callable[..., dist.Work], tensor: torch.Tensor, peer: int) -> None:
+    def _move(self, direction: str, tensor: torch.Tensor, peer: int) -> None:
         try:
-            start([tensor], peer, 0).wait(self._timeout)
+            getattr(self._gloo, direction)([tensor], peer, 0).wait(self._timeout)
         except RuntimeError as error:
             raise RankLostError(
                 f"rank {self._names[peer]} died, or was silent for "

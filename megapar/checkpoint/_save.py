@@ -17,8 +17,9 @@ from megapar.checkpoint._job import Job, Options
 from megapar.checkpoint._pending import Pending, phase, wait_for, will_exist
 from megapar.checkpoint._plan import PlanCache
 from megapar.checkpoint._queue import Queue
-from megapar.checkpoint._ranks import AnyGroup, Ranks, group_of
+from megapar.checkpoint._ranks import AnyGroup, Ranks
 from megapar.checkpoint._snapshot import Buffers
+from megapar.errors import CheckpointError
 
 
 @dataclass
@@ -102,7 +103,9 @@ class Saver:
 
     def submit(self, work: Callable[[], object]) -> Pending:
         """Run `work` on every rank in its turn, perhaps on a thread. It must not communicate."""
-        return self._in_turn(Ranks(self._group, "Cannot finish a save"), work, lambda: None)
+        ranks = Ranks(self._group, "Cannot finish a save")
+        _agreed(ranks)
+        return self._in_turn(ranks, work, lambda: None)
 
     def then(self, callback: Callable[[], object]) -> None:
         """Run `callback` on this thread once all that is queued has succeeded, or else never.
@@ -125,8 +128,17 @@ class Saver:
             self.wait()
         finally:
             if not self.outstanding:
-                self._kept.queue.stop()
-                self._kept.buffers.release()
+                self.abandon()
+
+    def abandon(self) -> CheckpointError | None:
+        """Like `close`, for when other ranks may be stuck: not collective, and it does not raise.
+
+        What is queued is still done, but no callback. Returns a failure that was yet to be raised.
+        """
+        failure = self._kept.queue.abandon()
+        self._kept.buffers.release()
+        self._kept.plan.forget()
+        return failure
 
     def will_exist(self, path: AnyPath) -> bool:
         """Return whether anything will be at `path` once the queue is done. Not collective."""
@@ -164,6 +176,7 @@ class Saver:
 
 
 def _agreed(ranks: Ranks, *paths: AnyPath) -> list[Path]:
+    """Return rank 0's paths. After this step no rank's thread can wait for an entry in vain."""
     return ranks.step(lambda: None, lambda _: list(map(_folder.local_path, paths)))
 
 

@@ -66,6 +66,8 @@ def _is_idle(scratch: Path) -> bool:
     try:
         inside = () if scratch.is_symlink() else scratch.rglob("*")
         recent = time.time() - _IDLE_S
-        return scratch.lstat().st_mtime < recent and all(p.lstat().st_mtime < recent for p in inside)
+        return scratch.lstat().st_mtime < recent and all(
+            p.lstat().st_mtime < recent for p in inside
+        )
     except OSError:
         return False

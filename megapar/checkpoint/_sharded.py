@@ -1,18 +1,16 @@
 """A rank's state: boxes of global tensors, nested among common values."""
 
 import operator
+import re
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Self
 
-import torch
-
-import re
-from dataclasses import field
 import numpy as np
+import torch
 from numpy.typing import NDArray
-from typing import Self
+
 from megapar.checkpoint._chunks import DTYPES, itemsize_of
 from megapar.checkpoint._format import Dims, LazyTensor
 from megapar.checkpoint._native import COMMON
@@ -63,7 +61,13 @@ class ShardedTensor:
                 )
             shape[axis], offset[axis] = count * cell[axis], index * cell[axis]
         return cls(
-            key, data, tuple(shape), tuple(offset), replica_id, prepend_axis_num, allow_shape_mismatch
+            key,
+            data,
+            tuple(shape),
+            tuple(offset),
+            replica_id,
+            prepend_axis_num,
+            allow_shape_mismatch,
         )
 
 

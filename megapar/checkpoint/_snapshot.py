@@ -34,7 +34,9 @@ class Buffer:
         starts = np.cumsum([0, *(each.nbytes + -each.nbytes % _ALIGNMENT for each in tensors)])
         devices = {each.device for each in tensors if not each.is_cpu}
         self._reserve(int(starts[-1]), pin=any(device.type == "cuda" for device in devices))
-        parts = [self._memory[at:][: each.nbytes] for at, each in zip(starts, tensors, strict=False)]
+        parts = [
+            self._memory[at:][: each.nbytes] for at, each in zip(starts, tensors, strict=False)
+        ]
         with torch.inference_mode():
             for part, tensor in zip(parts, tensors, strict=True):
                 copy = torch.from_numpy(part).view(tensor.dtype).view(tensor.shape)
@@ -69,7 +71,9 @@ class Buffer:
         if pin and not self._is_pinned:
             # Not torch's pinned allocator, which rounds up to a power of two.
             memory = self._memory
-            if status := int(_cudart().cudaHostRegister(memory.ctypes.data, len(memory), _PORTABLE)):
+            if status := int(
+                _cudart().cudaHostRegister(memory.ctypes.data, len(memory), _PORTABLE)
+            ):
                 raise CheckpointError(
                     f"{len(memory)} bytes of host memory cannot be pinned (CUDA error {status}). "
                     "Save with async_save=False, which needs none"
