@@ -203,7 +203,7 @@ def _check_disposable(path: Path) -> None:
     if path.is_symlink() or path.is_file() or not path.exists():
         return
     format = detect(path) if path.is_dir() else None
-    if not (format and format.disposable) and (not path.is_dir() or any(path.iterdir())):
+    if not (format and format.is_disposable(path)) and (not path.is_dir() or any(path.iterdir())):
         raise CheckpointError(
             "what is there is neither a checkpoint nor an empty folder, so it is left alone. "
             "Choose another path, or delete it yourself"

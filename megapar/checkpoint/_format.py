@@ -107,12 +107,14 @@ class Format(ABC):
     name: str
     # If set, the checkpoint is not the folder, but the one file of this name in it.
     single_file: str | None = None
-    # Whether a folder of this format holds nothing else of value, and may be replaced or removed.
-    disposable = True
 
     @abstractmethod
     def detect(self, path: Path) -> bool:
         """Return whether `path`, which exists, claims to be in this format."""
+
+    def is_disposable(self, path: Path) -> bool:
+        """Return whether the folder `path` holds nothing else of value, and so may be deleted."""
+        return True
 
     def manifest(self, path: Path) -> Any:
         """Return what `open` needs of the metadata. One rank reads it, for all."""
