@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from megapar import rng
+from megapar import extra_state, rng
 from megapar.distributed.groups import Groups
 from megapar.errors import ConfigError
 from megapar.export import assemble
@@ -108,10 +108,11 @@ class ModelShare:
     def is_original(self, record: Placement) -> bool:
         return record.is_original(self.groups.pp.index, self.groups.tp.index)
 
-    def pieces_to_save(self, record: Placement) -> list[Piece]:
+    def pieces_to_save(self, record: Placement, in_turns: bool = True) -> list[Piece]:
         """Return views of the weight such that all ranks' together have each element once."""
         # Replicas take turns at weights. Buffers may differ between them: as in DDP, 0's count.
-        replica = record.index % self.groups.dp.size if self.table.of(record.tensor) else 0
+        takes_turns = in_turns and self.table.of(record.tensor)
+        replica = record.index % self.groups.dp.size if takes_turns else 0
         writes = self.is_original(record) and self.groups.dp.index == replica
         return record.pieces(self.groups.tp.index) if writes else []
 
@@ -154,7 +155,13 @@ class ModelShare:
     def full_state_dict(self) -> dict[str, Tensor]:
         pieces = {record: self.pieces_to_save(record) for record in self.table}
         wholes = assemble(pieces, self.groups.host_world)
-        return {name: wholes[record] for name, record in self.table.named.items() if wholes}
+        weights = {name: wholes[record] for name, record in self.table.named.items() if wholes}
+        extra = self.extra_state()
+        return weights | extra if self.groups.rank == 0 else {}
+
+    def extra_state(self) -> dict[str, Any]:
+        """Return what the modules' `get_extra_state` gives, by its names in a state dict."""
+        return extra_state.gather(self.module, self.table, self.groups, self.last_rank)
 
     def _check_model(self) -> None:
         outline = [(record.names, record.shape, record.tensor.dtype) for record in self.table]
