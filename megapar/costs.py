@@ -12,6 +12,8 @@ from megapar.errors import ConfigError
 __all__ = ["Costs", "Simulation"]
 
 _LARGEST = 1e100
+_ROUNDING = 1e-13  # Less than the search allows, so that it finds whatever is accepted here.
+_MEM_F, _MEM_B, _MEM_W = 4, 5, 6  # Columns of `Costs._table`.
 
 _Cost = float | Sequence[float]
 
@@ -77,7 +79,52 @@ class Simulation:
     or "W"), `chunk`, `microbatch`, `start` and `end`."""
 
 
-def _amounts(name: str, value: object, *, signed: bool = False) -> float | tuple[float, ...]:
+def _memory_limits(
+    memory_limit: _Cost | None,
+    table: NDArray[np.float64],
+    stages: list[list[int]],
+    microbatches: int,
+) -> tuple[float, ...]:
+    """Return the limit of each rank, which holds `stages[rank]`. Raise if nothing can fit."""
+    _check_balance(table)
+    ranks, kept = len(stages), table[:, _MEM_F]
+    least = kept[stages].sum(axis=1)  # One microbatch at a time, with whole backward passes.
+    if memory_limit is None:
+        under_1f1b = kept.reshape(ranks, -1).sum(axis=1) * np.arange(ranks, 0, -1).clip(
+            0, microbatches
+        )
+        return (float(max(under_1f1b.max(), least.max())),) * ranks
+    given = _amounts("memory_limit", memory_limit, signed=True, largest=np.inf)
+    limits = given if isinstance(given, tuple) else (given,) * ranks
+    if len(limits) != ranks:
+        raise ConfigError(
+            f"memory_limit has {len(limits)} values, but ranks={ranks}. Give one value for each "
+            "rank, or one number for all."
+        )
+    if (least * (1 - _ROUNDING) > limits).any():
+        enough = [int(x) if x.is_integer() else x for x in least.tolist()]
+        raise ConfigError(
+            f"No schedule fits memory_limit={memory_limit!r}, because a rank must hold at least "
+            f"one microbatch. The least that fits is {enough if limits is given else max(enough)}."
+        )
+    return limits
+
+
+def _check_balance(table: NDArray[np.float64]) -> None:
+    memory = table[:, _MEM_F:]
+    slack = 1e-9 * np.abs(memory).max(axis=1)
+    for stage in np.flatnonzero((np.abs(memory.sum(axis=1)) > slack) | (table[:, _MEM_W] > slack)):
+        kept, changed, freed = memory[stage].tolist()
+        raise ConfigError(
+            f"Stage {stage} has mem_f={kept}, mem_b={changed} and mem_w={freed}. To search, these "
+            "must add up to 0 and mem_w must not be positive, because a microbatch ends by freeing "
+            "all that it took. Leave mem_w out to have it worked out."
+        )
+
+
+def _amounts(
+    name: str, value: object, *, signed: bool = False, largest: float = _LARGEST
+) -> float | tuple[float, ...]:
     """Return a number as a float, and a sequence of numbers as a tuple of floats."""
     plain = value.tolist() if hasattr(value, "tolist") else value
     is_sequence = isinstance(plain, Sequence) and not isinstance(plain, str | bytes)
@@ -85,8 +132,8 @@ def _amounts(name: str, value: object, *, signed: bool = False) -> float | tuple
     for item in plain if is_sequence else [plain]:  # type: ignore[union-attr]
         if isinstance(item, bool) or not isinstance(item, Real):
             raise ConfigError(f"{name}={value!r} must be a number or a sequence of numbers.")
-        if not abs(item) <= _LARGEST:  # type: ignore[operator]
-            raise ConfigError(f"{name}={value!r} must be finite, and at most {_LARGEST:g}.")
+        if not abs(item) <= largest:  # type: ignore[operator]
+            raise ConfigError(f"{name}={value!r} must be a number no larger than {largest:g}.")
         if item < 0 and not signed:
             raise ConfigError(f"{name}={value!r} must not be negative.")
         numbers.append(float(item))

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megapar._core import schedule as _core
-from megapar.costs import Costs, Simulation
+from megapar.costs import _MEM_B, Costs, Simulation, _memory_limits
 from megapar.errors import ConfigError, suggestion
 from megapar.topology import _integer
 
@@ -24,6 +24,7 @@ __all__ = ["Costs", "Schedule", "Simulation"]
 _GENERATORS = _core.generators()
 _KINDS = {"F": _core.FORWARD, "B": _core.BACKWARD, "W": _core.WEIGHT}
 _LETTERS = {kind: letter for letter, kind in _KINDS.items()}
+_WHOLE, _SPLIT = 2, 3  # The passes of a stage over a microbatch, by what becomes of its backward.
 _PASS = re.compile(r"([FBW])([0-9]{1,9})\.([0-9]{1,9})")
 _RECORD = np.dtype({
     "names": ["rank", "kind", "chunk", "microbatch", "start", "end"],
@@ -53,6 +54,7 @@ class Schedule:
     _phases: int = field(init=False, repr=False)  # How many of F, B and W there are.
     _passes: bytes = field(init=False, repr=False)  # `_orders`, in a form that compares and hashes.
     _costs: Costs = field(init=False, repr=False)  # What the transfers are timed for.
+    _limits: tuple[float, ...] | None = field(init=False, repr=False)  # If searched.
 
     def __init__(
         self,
@@ -99,10 +101,46 @@ class Schedule:
         _core.verify_orders(pipeline, table, np.cumsum([0, *map(len, lists)]))
         return cls.__new__(cls)._fill("custom", pipeline, table)
 
+    @classmethod
+    def search(
+        cls,
+        ranks: int,
+        microbatches: int,
+        costs: Costs | None = None,
+        memory_limit: float | Sequence[float] | None = None,
+        chunks: int = 1,
+        *,
+        placement: str | None = None,
+    ) -> "Schedule":
+        """Return the fastest schedule found, named "searched", that keeps within `memory_limit`.
+
+        The limit is one for all ranks or one for each, and by default the most that 1F1B needs on
+        any rank. Two chunks lie in a V unless `placement` is "loop". The result is never slower
+        than a named schedule that fits, and is the same wherever the arguments are.
+        """
+        if placement is None:
+            placement = "v" if _integer("chunks", chunks) == 2 else "loop"
+        split = _pipeline(ranks, microbatches, chunks, placement, _SPLIT)
+        ranks, microbatches, chunks, is_v, _ = split
+        costs = _checked(costs)
+        table = costs._table(ranks, chunks)
+        stages = [[_core.stage(split, r, chunk) for chunk in range(chunks)] for r in range(ranks)]
+        limits = _memory_limits(memory_limit, table, stages, microbatches)
+        pipelines = [split]
+        if (
+            table[:, _MEM_B].max() > 0
+        ):  # Splitting takes memory, which could hold microbatches instead.
+            pipelines.append((ranks, microbatches, chunks, is_v, _WHOLE))
+        found = {each: _core.search(each, table, limits) for each in pipelines}
+        best = min(found, key=lambda each: found[each][0])
+        makespan, orders = found[best]
+        assert np.isfinite(makespan), "one microbatch at a time fits these limits"
+        return cls.__new__(cls)._fill("searched", best, orders, _costs=costs, _limits=limits)
+
     @property
     def splits_backward(self) -> bool:
         """Whether the weights' gradients have passes of their own."""
-        return self._phases == len(_KINDS)
+        return self._phases == _SPLIT
 
     def order(self, rank: int) -> list[str]:
         """Return the passes of `rank`: "B1.3" is the backward of its chunk 1 on microbatch 3."""
@@ -137,6 +175,9 @@ class Schedule:
         if self.name in _GENERATORS:
             sizes = self.ranks, microbatches, self.chunks, self.group_size
             return Schedule(self.name, *sizes, placement=self.placement)
+        if self._limits is not None:
+            problem = self.ranks, microbatches, self._costs, self._limits, self.chunks
+            return Schedule.search(*problem, placement=self.placement)
         pipeline = _pipeline(self.ranks, microbatches, self.chunks, self.placement, self._phases)
         firsts = np.arange(0, microbatches, self.microbatches)
         orders = np.repeat(self._orders_by_rank[:, None], len(firsts), axis=1)
@@ -151,8 +192,6 @@ class Schedule:
 
     def _run(self, rank: int, handlers: Sequence[Callable[[int, int, int], object]]) -> None:
         """Call `handlers[kind](chunk, microbatch, peer)` for each action; a pass has peer -1."""
-        if len(handlers) == _core.WEIGHT and not self.splits_backward:
-            handlers = [*handlers, handlers[0]]  # There is no weight pass to call it for.
         _core.run(self._actions(rank), handlers)
 
     @cached_property
@@ -191,6 +230,7 @@ class Schedule:
             _phases=phases,
             _passes=orders.tobytes(),
             _costs=Costs(),
+            _limits=None,
         )
         vars(self).update(others)
         return self

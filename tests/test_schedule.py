@@ -50,6 +50,7 @@ def play(schedule, lists):
     is next on the peer. A value is the path it has taken; return each microbatch's last."""
     stages = schedule.ranks * schedule.chunks
     queues, held = [deque(actions) for actions in lists], [{} for _ in lists]
+    fed = {microbatch: (microbatch,) for microbatch in range(schedule.microbatches)}
     weights, progressed = [], True
     while progressed:
         progressed = False
@@ -58,7 +59,7 @@ def play(schedule, lists):
                 kind, chunk, microbatch, peer = queue[0]
                 stage, here = schedule.stage(rank, chunk), held[rank]
                 if kind == FORWARD:
-                    path = here.pop(("F", stage - 1, microbatch)) if stage else (microbatch,)
+                    path = here.pop(("F", stage - 1, microbatch)) if stage else fed.pop(microbatch)
                     here["F", stage, microbatch] = (*path, stage)
                 elif kind == BACKWARD:
                     source = ("B", stage + 1) if stage + 1 < stages else ("F", stage)

@@ -157,6 +157,30 @@ static PyObject *simulate(PyObject *Py_UNUSED(module), PyObject *args) {
     return result;
 }
 
+static PyObject *search(PyObject *Py_UNUSED(module), PyObject *args) {
+    mp_pipeline p;
+    PyObject *given_costs, *given_limits, *result = NULL;
+    if (!PyArg_ParseTuple(args, "O&OO:search", to_pipeline, &p, &given_costs, &given_limits))
+        return NULL;
+    PyArrayObject *costs = copy_costs(given_costs, &p);
+    PyArrayObject *limits =
+        costs ? copy_rows(given_limits, "limits", NPY_FLOAT64, p.ranks, MP_PY_VECTOR) : NULL;
+    PyArrayObject *orders = limits ? mp_py_new_table(mp_pipeline_passes(&p), PASS_COLUMNS) : NULL;
+    if (orders) {
+        double makespan = 0;
+        mp_error err;
+        PyThreadState *thread = PyEval_SaveThread();
+        mp_status status = mp_orders_search(&p, PyArray_DATA(costs), PyArray_DATA(limits),
+                                            PyArray_DATA(orders), &makespan, &err);
+        PyEval_RestoreThread(thread);
+        result = status ? refuse(status, &err) : Py_BuildValue("dO", makespan, orders);
+    }
+    Py_XDECREF(orders);
+    Py_XDECREF(limits);
+    Py_XDECREF(costs);
+    return result;
+}
+
 static PyObject *lower(PyObject *Py_UNUSED(module), PyObject *args) {
     mp_pipeline p;
     PyObject *given_orders, *given_costs, *result = NULL;
@@ -226,6 +250,7 @@ static PyMethodDef methods[] = {
     {"generate", generate, METH_VARARGS, "All ranks' rows of (kind, chunk, microbatch)."},
     {"verify_orders", verify_orders, METH_VARARGS, "Raise unless the passes can all run."},
     {"simulate", simulate, METH_VARARGS, "Each pass's start and end, and each rank's peak memory."},
+    {"search", search, METH_VARARGS, "The fastest orders found within each rank's memory limit."},
     {"lower", lower, METH_VARARGS, "Rows of (kind, chunk, microbatch, peer), and ranks' starts."},
     {"verify_actions", verify_actions, METH_VARARGS, "Raise unless the actions can all run."},
     {"run", run, METH_VARARGS, "Call handlers[kind](chunk, microbatch, peer) for each row."},

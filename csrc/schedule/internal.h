@@ -27,9 +27,13 @@ static inline int64_t most(int64_t a, int64_t b) {
     return a > b ? a : b;
 }
 
-/* fmax, without its call to deal with NaN. */
+/* fmax and fmin, without their calls to deal with NaN. */
 static inline double larger(double a, double b) {
     return a > b ? a : b;
+}
+
+static inline double smaller(double a, double b) {
+    return a < b ? a : b;
 }
 
 /* Zeroed. Never asks for no bytes, so NULL always means failure. */

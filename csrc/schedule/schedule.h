@@ -103,6 +103,13 @@ mp_status mp_orders_simulate(const mp_pipeline *pipeline, const mp_pass *orders,
                              const mp_cost *costs, mp_interval *times, double *peaks,
                              mp_error *err);
 
+/* Writes the fastest orders that it finds in which no rank r needs more memory than limits[r], and
+ * their makespan, which is INFINITY if nothing fits. They are never slower than a named schedule
+ * that fits, and always the same for the same arguments. It takes each weight pass to free whatever
+ * the other two have left. */
+mp_status mp_orders_search(const mp_pipeline *pipeline, const mp_cost *costs, const double *limits,
+                           mp_pass *orders, double *makespan, mp_error *err);
+
 /* Actions. Rank r's list is actions[starts[r]] up to actions[starts[r + 1]]. */
 
 enum { MP_NO_PEER = -1 };
