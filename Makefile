@@ -9,7 +9,7 @@ C_FILES := $(sort $(shell find csrc kernels tests/c -name '*.[ch]'))
 CORE_FILES := $(filter-out tests/%,$(C_FILES))
 C_FLAGS := -std=c11 -D_GNU_SOURCE -Icsrc -I. -ffp-contract=off -pthread -Wall -Wextra -Werror
 
-.PHONY: demo test test-c lint bench build clean
+.PHONY: fuzz demo test test-c lint bench build clean
 .DELETE_ON_ERROR:
 
 # On the CPU, so that four ranks start whatever GPUs the machine has.
@@ -61,6 +61,24 @@ test-c: $(C_TESTS)
 build/c/%: tests/c/%.c $(CORE_FILES) $(wildcard tests/c/*.h)
 	@mkdir -p $(@D)
 	$(CC) $(C_FLAGS) $(SANITIZE) $< $(call sources,$(call subject,$*)) -lm -o $@
+
+# The fuzzers, which take clang. tests/c/fuzz_<subject>[_more].c is linked like a test, and starts
+# from tests/c/corpus/<its name>/. An input that breaks it is left in build/fuzz/.
+
+CLANG ?= clang
+FUZZ_SECONDS ?= 600
+
+fuzz: $(patsubst tests/c/%.c,build/fuzz/%.log,$(wildcard tests/c/fuzz_*.c))
+
+build/fuzz/%.log: tests/c/%.c $(CORE_FILES) FORCE
+	@mkdir -p build/fuzz/$*.corpus
+	$(CLANG) $(C_FLAGS) $(SANITIZE) -fsanitize=fuzzer $< $(call sources,$(call subject,$*)) -lm \
+		-o build/fuzz/$*
+	build/fuzz/$* -max_total_time=$(FUZZ_SECONDS) -timeout=20 -artifact_prefix=build/fuzz/$*. \
+		build/fuzz/$*.corpus $(wildcard tests/c/corpus/$*) 2>$@ || { tail -n 60 $@; false; }
+	@tail -n 2 $@
+
+FORCE:
 
 # The linters.
 

@@ -10,14 +10,12 @@ import re
 import shutil
 import stat
 import warnings
-from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeAlias
 
 from megapar._core import checkpoint as _core
 from megapar.checkpoint import _scratch
-from megapar.checkpoint._chunks import write_files
 from megapar.checkpoint._errors import CheckpointNotFoundError, explained
 from megapar.checkpoint._format import Format, detect
 from megapar.checkpoint._native import INDEX
@@ -93,18 +91,6 @@ def commit(staging: Path, path: Path, single_file: str | None = None) -> None:
     for folder, _, _ in os.walk(staging, topdown=False, onerror=_reraise):
         _sync(Path(folder))
     _put(staging / single_file if single_file else staging, path)
-
-
-def publish(path: AnyPath, files: Mapping[str, bytes]) -> None:
-    """Commit a folder of these files at `path`."""
-    with explained(f"Cannot save {path}"):
-        target = local_path(path)
-        staging = stage(target)
-        try:
-            write_files(staging, {name: [data] for name, data in files.items()})
-            commit(staging, target)
-        finally:
-            delete(staging)
 
 
 def link(target: Path, path: Path) -> None:
