@@ -4,7 +4,7 @@
 
 Two ranks of one thread hold half the rows of each of some 2048 x 2048 fp32 tensors; a resharding
 load gives them half the columns. Loads come from the page cache. The contenders take turns, after
-one round that is not counted, and a time is that of the slower rank. The result is a Markdown table.
+one round that is not counted, and a time is that of the slower rank. It prints a Markdown table.
 """
 
 import argparse

@@ -134,7 +134,7 @@ def delete(scratch: Path) -> None:
 
 def _put(new: Path, path: Path) -> None:
     _check_disposable(path)
-    if not os.path.lexists(path):
+    if not _is_taken(path):
         new.rename(path)
     elif _is_folder(new) or _is_folder(path):
         _replace(new, path)
@@ -143,6 +143,15 @@ def _put(new: Path, path: Path) -> None:
     _sync(path.parent)
     with suppress(OSError):
         _discard(_scratch.previous(path), path)
+
+
+def _is_taken(path: Path) -> bool:
+    """Unlike `os.path.lexists`, this does not take a failing disk for an absent file."""
+    try:
+        path.lstat()
+    except FileNotFoundError:
+        return False
+    return True
 
 
 def _is_folder(path: Path) -> bool:
@@ -179,7 +188,7 @@ def _follow(path: Path) -> Path:
 
 def _discard(victim: Path, path: Path) -> None:
     """Make `victim` vanish at once, under a scratch name of `path`, and then delete it."""
-    if os.path.lexists(victim):
+    if _is_taken(victim):
         scratch = victim.rename(_scratch.new_name(path))
         _sync(path.parent)
         delete(scratch)

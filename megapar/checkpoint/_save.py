@@ -99,13 +99,20 @@ class Saver:
         """Remove the checkpoint, plain file or link at `path` in its turn."""
         ranks = Ranks(self._group, f"Cannot remove {path}")
         (victim,) = _agreed(ranks, path)
-        return self._in_turn(ranks, lambda: None, lambda: _folder.unlink(victim), victim, False)
+        return self._in_turn(
+            ranks, lambda: None, lambda: _folder.unlink(victim), victim, creates=False
+        )
 
-    def submit(self, work: Callable[[], object]) -> Pending:
-        """Run `work` on every rank in its turn, perhaps on a thread. It must not communicate."""
+    def submit(self, work: Callable[[], object], *, background: bool = False) -> Pending:
+        """Run `work` on every rank in its turn. It must not use a group that other threads use.
+
+        If nothing is outstanding it runs here and now, unless `background`.
+        """
         ranks = Ranks(self._group, "Cannot finish a save")
         _agreed(ranks)
-        return self._in_turn(ranks, work, lambda: None)
+        if background:
+            self._kept.queue.start(ranks, self._timeout)
+        return self._in_turn(ranks, work, lambda: None, background=background)
 
     def then(self, callback: Callable[[], object]) -> None:
         """Run `callback` on this thread once all that is queued has succeeded, or else never.
@@ -155,7 +162,9 @@ class Saver:
         on_all: Callable[[], object],
         on_first: Callable[[], object],
         path: Path | None = None,
+        *,
         creates: bool = True,
+        background: bool = False,
     ) -> Pending:
         queue = self._kept.queue
         check = queue.guard()
@@ -167,7 +176,7 @@ class Saver:
         def job(ranks: Ranks) -> None:
             ranks.step(work, lambda _: on_first())
 
-        if queue.outstanding:
+        if background or queue.outstanding:
             return queue.add(Pending(path, creates), ranks.action, job)
         if path:
             wait_for(path, raising=False)  # Another saver's.
