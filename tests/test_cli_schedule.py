@@ -100,15 +100,22 @@ def test_the_boxes_of_a_picture_are_to_scale(command):
     said = command("gpipe --ranks 2 --microbatches 1 --comm 1 --svg out.svg --width 956")
     assert said == "gpipe: makespan 8, bubble 62.5%, peak memory 1\n"
     boxes = ElementTree.parse("out.svg").findall(f"{SVG}rect[@x]")[:6]
-    spans = [((float(box.get("x")) - 72) / 100, round(float(box.get("width")) / 100)) for box in boxes]
+    spans = [
+        ((float(box.get("x")) - 72) / 100, round(float(box.get("width")) / 100)) for box in boxes
+    ]
     assert spans == [(0, 8), (0, 1), (6, 2), (0, 8), (2, 1), (3, 2)]
 
 
 def test_auto_uses_the_memory_that_it_is_given(command):
     def figures(line):
-        return [float(x) for x in re.search(r"makespan (\S+),.* memory (\S+)", command(line)).groups()]
+        return [
+            float(x) for x in re.search(r"makespan (\S+),.* memory (\S+)", command(line)).groups()
+        ]
 
-    (slow, little), (fast, much) = figures("auto --memory-limit 2"), figures("auto --memory-limit 8")
+    (slow, little), (fast, much) = (
+        figures("auto --memory-limit 2"),
+        figures("auto --memory-limit 8"),
+    )
     assert fast < slow
     assert little <= 2 < much <= 8
     assert "2 chunks in a V" in command("auto --chunks 2")
@@ -154,7 +161,7 @@ def test_a_bad_file_is_named(command, content, message):
         ("1f1b --memory-limit 4", "takes it: auto"),
         ("auto --memory-limit 0.5", "memory_limit"),
         ("--f fast", "must be a number"),
-        ("--f nan", "finite"),
+        ("--f nan", "f=nan"),
         ("1f1b --f 1,2", "4 stages"),
         ("--width 5", "from 32"),
         ("--svg - --width 80", "from 640"),
