@@ -62,7 +62,8 @@ def find(path: AnyPath) -> tuple[Path, Format]:
     if format is None:
         raise CheckpointError(
             f"it is not a megapar checkpoint, which is a folder with {INDEX}, "
-            "nor of any other format that megapar reads"
+            "nor a file of torch.save or safetensors, nor a folder with metadata.json, .metadata, "
+            "model.safetensors or model.safetensors.index.json"
         )
     if not named.exists():
         message = f"A save over {path} was cut short. Using the checkpoint before it, {found}."

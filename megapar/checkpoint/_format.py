@@ -32,6 +32,11 @@ NATIVE = "megapar"
 # The module whose `FORMAT` each name stands for, in the order of detection.
 _MODULES = {
     NATIVE: "megapar.checkpoint._native",
+    "zarr": "megapar.checkpoint.formats.zarr",
+    "fsdp_dtensor": "megapar.checkpoint.formats.fsdp_dtensor",
+    "torch_dist": "megapar.checkpoint.formats.torch_dist",
+    "ckpt": "megapar.checkpoint.formats.plain",
+    "hf": "megapar.checkpoint.formats.safetensors",
 }
 
 
