@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any, Literal
 
 import torch.nn.functional as F
@@ -33,7 +33,12 @@ _CHOICES = {
     "normalization": ("LayerNorm", "RMSNorm"),
     "position_embedding_type": ("learned_absolute", "rope"),
 }
-_SWITCHES = ("gated_linear_unit", "add_bias_linear", "share_embeddings_and_output_weights")
+_SWITCHES = (
+    "gated_linear_unit",
+    "add_bias_linear",
+    "add_qkv_bias",
+    "share_embeddings_and_output_weights",
+)
 
 
 @dataclass(frozen=True)
@@ -60,6 +65,7 @@ class GPTConfig:
     activation_func: str | Activation = "gelu"  # "gelu_tanh", "relu", "silu", or element-wise
     gated_linear_unit: bool = False
     add_bias_linear: bool = True
+    add_qkv_bias: bool = False  # A bias on q, k and v, even without add_bias_linear
     position_embedding_type: Literal["learned_absolute", "rope"] = "learned_absolute"
     rotary_base: float = 10000
     rotary_percent: float = 1.0
@@ -73,6 +79,14 @@ class GPTConfig:
         self._check_choices()
         self._check_numbers()
         self._check_rotary()
+
+    def plain_fields(self) -> dict[str, Any]:
+        """Return the fields as plain data. An activation without a name here is "custom"."""
+        names = {function: name for name, function in ACTIVATIONS.items()}
+        activation = self.activation_func
+        name = activation if isinstance(activation, str) else names.get(activation, "custom")
+        plain = {field.name: getattr(self, field.name) for field in fields(GPTConfig)}
+        return plain | {"activation_func": name}
 
     def _derive_sizes(self) -> None:
         hidden, heads = self.hidden_size, self.num_attention_heads

@@ -1,4 +1,4 @@
-"""The GPTConfig that a Hugging Face `config.json` describes.
+"""The GPTConfig that a Hugging Face `config.json` describes, and the reverse.
 
 A setting that changes the maths in a way that our GPT cannot follow is refused. Keys that say
 nothing about the network (token ids, versions, generation settings) are passed over.
@@ -8,8 +8,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from megapar.errors import ConfigError
+from megapar.llm.config import GPTConfig
 
-__all__ = ["fields_of"]
+__all__ = ["config_of", "fields_of"]
 
 _ACTIVATIONS = {
     "gelu": "gelu",
@@ -25,11 +26,13 @@ def fields_of(config: Mapping[str, Any]) -> dict[str, Any]:
     """Return GPTConfig's arguments. A key that is absent has transformers' default."""
     if config["model_type"] == "llama":
         return _llama(config)
+    if config["model_type"] == "qwen2":
+        return _qwen2(config)
     if config["model_type"] == "gpt2":
         return _gpt2(config)
     raise ConfigError(
         f"model_type={config['model_type']!r} is not a shape that GPTModel has. "
-        "Use a 'llama' or 'gpt2' config, or give GPTConfig's fields."
+        "Use a 'llama', 'qwen2' or 'gpt2' config, or give GPTConfig's fields."
     )
 
 
@@ -62,6 +65,13 @@ def _llama(config: Mapping[str, Any]) -> dict[str, Any]:
         "share_embeddings_and_output_weights": config.get("tie_word_embeddings", False),
         "init_method_std": config.get("initializer_range", 0.02),
     }
+
+
+def _qwen2(config: Mapping[str, Any]) -> dict[str, Any]:
+    if config.get("use_sliding_window", False):
+        raise ConfigError("GPTModel has no sliding window. Remove use_sliding_window.")
+    defaults = {"num_key_value_heads": 32, "max_position_embeddings": 32768, "vocab_size": 151936}
+    return _llama({**defaults, **config}) | {"add_bias_linear": False, "add_qkv_bias": True}
 
 
 def _gpt2(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -103,3 +113,63 @@ def _activation(config: Mapping[str, Any], key: str, default: str) -> str:
     if name not in _ACTIVATIONS:
         raise ConfigError(f"{key}={name!r} must be one of {list(_ACTIVATIONS)}.")
     return _ACTIVATIONS[name]
+
+
+def config_of(config: GPTConfig, vocab_size: int) -> dict[str, Any]:
+    """Return the `config.json` of the transformers model that computes what `config` does."""
+    activation = config.plain_fields()["activation_func"]
+    activation = {"gelu_tanh": "gelu_pytorch_tanh"}.get(activation, activation)
+    shape = config.normalization, config.position_embedding_type, config.gated_linear_unit
+    common = {
+        "vocab_size": vocab_size,
+        "tie_word_embeddings": config.share_embeddings_and_output_weights,
+        "initializer_range": config.init_method_std,
+        # The defaults are those of the original model's tokenizer.
+        "bos_token_id": None,
+        "eos_token_id": None,
+    }
+    if activation in _ACTIVATIONS:
+        if shape == ("RMSNorm", "rope", True) and config.rotary_percent == 1:
+            return _as_llama(config) | {"hidden_act": activation} | common
+        widths = config.num_attention_heads, config.num_query_groups
+        full = all(heads * config.kv_channels == config.hidden_size for heads in widths)
+        if shape == ("LayerNorm", "learned_absolute", False) and config.add_bias_linear and full:
+            return _as_gpt2(config) | {"activation_function": activation} | common
+    raise ConfigError(
+        "transformers has no model of this GPT's shape, which is not Llama's, Qwen2's or GPT-2's."
+    )
+
+
+def _as_llama(config: GPTConfig) -> dict[str, Any]:
+    kind: dict[str, Any] = {"architectures": ["Qwen2ForCausalLM"], "model_type": "qwen2"}
+    if config.add_bias_linear or not config.add_qkv_bias:
+        kind = {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}
+        kind |= dict.fromkeys(("attention_bias", "mlp_bias"), config.add_bias_linear)
+    return kind | {
+        "num_hidden_layers": config.num_layers,
+        "hidden_size": config.hidden_size,
+        "num_attention_heads": config.num_attention_heads,
+        "intermediate_size": config.ffn_hidden_size,
+        "num_key_value_heads": config.num_query_groups,
+        "head_dim": config.kv_channels,
+        "max_position_embeddings": config.seq_length,
+        "attention_dropout": config.attention_dropout,
+        "rms_norm_eps": config.layernorm_epsilon,
+        "rope_theta": float(config.rotary_base),
+    }
+
+
+def _as_gpt2(config: GPTConfig) -> dict[str, Any]:
+    return {
+        "architectures": ["GPT2LMHeadModel"],
+        "model_type": "gpt2",
+        "n_layer": config.num_layers,
+        "n_embd": config.hidden_size,
+        "n_head": config.num_attention_heads,
+        "n_inner": config.ffn_hidden_size,
+        "n_positions": config.seq_length,
+        "resid_pdrop": config.hidden_dropout,
+        "embd_pdrop": config.hidden_dropout,
+        "attn_pdrop": config.attention_dropout,
+        "layer_norm_epsilon": config.layernorm_epsilon,
+    }

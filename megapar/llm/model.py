@@ -9,7 +9,11 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 
+from megapar.checkpoint._format import Source
+from megapar.checkpoint.formats.views import GPT_CONFIG
 from megapar.errors import ConfigError
+from megapar.fields import check_names
+from megapar.llm import foreign
 from megapar.llm.config import GPTConfig
 from megapar.llm.network import GPT
 
@@ -32,7 +36,7 @@ class GPTModel(LightningModule):
     `position_ids`, each [batch, sequence], and `attention_mask` as in `forward`.
 
     Args:
-        config: The model's shape.
+        config: The model's shape, or a dict of its fields.
         optim: Given this model, returns what `configure_optimizers` may return. By default AdamW
             at a rate of 1e-4, with no weight decay on biases and norms.
         tokenizer: Its `vocab_size` is the model's, unless the config has one.
@@ -42,7 +46,7 @@ class GPTModel(LightningModule):
 
     def __init__(
         self,
-        config: GPTConfig,
+        config: GPTConfig | Mapping[str, Any],
         optim: Callable[["GPTModel"], OptimizerLRScheduler] | None = None,
         tokenizer: Tokenizer | None = None,
     ) -> None:
@@ -52,6 +56,9 @@ class GPTModel(LightningModule):
                 f"optim is of type {type(optim).__name__}, but must be a function of the model, "
                 "such as lambda model: torch.optim.AdamW(model.parameters())."
             )
+        if isinstance(config, Mapping):
+            check_names(GPTConfig, dict(config))
+            config = GPTConfig(**config)
         self.config = config
         self.optim = optim
         self.tokenizer = tokenizer
@@ -73,6 +80,14 @@ class GPTModel(LightningModule):
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         return adamw(self, lr=1e-4) if self.optim is None else self.optim(self)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Record the shape, so that the checkpoint alone is enough to export the model."""
+        checkpoint[GPT_CONFIG] = self.config.plain_fields() | {"vocab_size": self.vocab_size}
+
+    def checkpoint_view(self, source: Source) -> Source | None:
+        """Return a Megatron, NeMo or Hugging Face checkpoint under this model's names."""
+        return foreign.view(source, self.config, self.vocab_size)
 
     def forward(
         self,

@@ -114,7 +114,7 @@ class SelfAttention(nn.Module):
         self.head_dim = config.kv_channels
         self.dropout = config.attention_dropout
         rows = (self.num_heads + 2 * self.num_query_groups) * self.head_dim
-        self.linear_qkv = _from_hidden(config, rows)
+        self.linear_qkv = _from_hidden(config, rows, bias=config.add_qkv_bias)
         self.linear_proj = _to_hidden(config, self.num_heads * self.head_dim)
 
     def forward(self, hidden: Tensor, rotary: Rotary | None, visible: Tensor | None) -> Tensor:
@@ -196,8 +196,10 @@ def _table(config: GPTConfig, rows: int) -> nn.Embedding:
     return table
 
 
-def _from_hidden(config: GPTConfig, width: int) -> nn.Linear:
-    return _linear(config.hidden_size, width, config.add_bias_linear, config.init_method_std)
+def _from_hidden(config: GPTConfig, width: int, bias: bool = False) -> nn.Linear:
+    return _linear(
+        config.hidden_size, width, bias or config.add_bias_linear, config.init_method_std
+    )
 
 
 def _to_hidden(config: GPTConfig, width: int) -> nn.Linear:
