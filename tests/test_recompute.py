@@ -4,6 +4,8 @@ import copy
 import gc
 import pickle
 import random
+import signal
+import threading
 import weakref
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
@@ -154,6 +156,9 @@ def test_each_run_holds_one_input_even_with_a_cache():
             held[count] = held_nbytes(loss)
     one_input = BATCH["tokens"].numel() * models.WIDTH * 4
     assert [(held[n] - held[4]) / one_input for n in (1, 2, 5)] == [3, 1, 1]
+    model.net.config.use_cache = False
+    with recomputing([blocks], FULL):
+        assert held_nbytes(loss) == held[1]
 
 
 def test_a_cache_is_appended_to_once_and_can_be_read():
@@ -349,6 +354,25 @@ def test_code_between_blocks_breaks_a_run_but_not_the_gradients():
     with recomputing([model.blocks], PAIRS), pytest.warns(match="keeps its input") as caught:
         assert_same(two_microbatches(model, model), expected)
     assert len(caught) == 1
+
+
+def test_arguments_that_cannot_be_copied_are_passed_as_they_are():
+    class Sealed(dict):
+        def __copy__(self):
+            raise NotImplementedError
+
+    odd, seen = [Sealed(), torch, threading.Lock(), signal.SIGINT], []
+
+    class Noting(Plain):
+        def forward(self, x, context):
+            seen.append(all(a is b for a, b in zip(context, odd, strict=True)))
+            return super().forward(x, context)
+
+    model = Stack(Noting, 1)
+    model.between = lambda block, x, _: block(x, odd)
+    with recomputing([model.blocks], FULL):
+        model().backward()
+    assert seen == [True, True]
 
 
 def test_frozen_blocks_in_a_run():

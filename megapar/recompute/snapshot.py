@@ -188,28 +188,21 @@ class _Copier:
             if all(new is old for new, old in zip(items, value, strict=True)):
                 return value
             return getattr(type(value), "_make", type(value))(items)
-        if isinstance(value, dict | list | deque | set):
-            return self._fill(value, copy.copy(value), objects, depth)
-        if objects and (twin := _twin(value)) is not value:
-            self._copies[id(value)] = twin
-            self._fill(vars(value), vars(twin), objects, depth)
-            return twin
-        return value
-
-    def _fill(self, value: Any, twin: Any, objects: bool, depth: int) -> Any:
-        self._copies[id(value)] = twin  # Before its items, which may lead back to it.
-        if len(value) <= _LONGEST and not isinstance(value, set):
-            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        is_container = isinstance(value, dict | list | deque | set)
+        if not (is_container or (objects and _is_plain_object(value))):
+            return value
+        try:
+            self._copies[id(value)] = twin = copy.copy(value)  # Its items may lead back to it.
+        except Exception:  # Its class says how to copy it. A process group, for one, refuses.
+            return value
+        source, target = (value, twin) if is_container else (vars(value), vars(twin))
+        if target is not source and len(source) <= _LONGEST and not isinstance(source, set):
+            for key, item in source.items() if isinstance(source, dict) else enumerate(source):
                 if (new := self.copy(item, objects, depth)) is not item:
-                    twin[key] = new
+                    target[key] = new
         return twin
 
 
-def _twin(value: Any) -> Any:
-    """Return a shallow copy of a plain object, or else `value` itself."""
-    if callable(value) or not hasattr(value, "__dict__") or hasattr(type(value), "__del__"):
-        return value
-    try:
-        return value if isinstance(value, Tensor | np.ndarray) else copy.copy(value)
-    except (TypeError, RuntimeError, copy.Error):  # A handle, such as a process group.
-        return value
+def _is_plain_object(value: Any) -> bool:
+    is_data = hasattr(value, "__dict__") and not isinstance(value, Tensor | np.ndarray)
+    return is_data and not callable(value) and not hasattr(type(value), "__del__")
