@@ -110,18 +110,20 @@ class Engine:
         fillers = len(work.microbatches) - len(work.weights)
         scales: list[Tensor] = []
         if self._executor.is_last:
+            factor = self.optimizer.layout.loss_factor
             total = self.groups.dp.all_reduce(sum(work.weights, self._scalar(0)))
-            divisor = torch.where(total > 0, total, 1) * accumulation
+            divisor = torch.where(total > 0, total, 1) * (accumulation / factor)
             if self.optimizer.loss_scale is not None:
                 divisor = divisor / self.optimizer.loss_scale
             scales = [weight / divisor for weight in work.weights] + [self._scalar(0)] * fillers
         # A mean over nothing has the gradient 0/0, which no factor would turn into zero.
         is_empty = _on_host_soon(torch.stack([*work.weights, *[self._scalar(1)] * fillers]) == 0)
-        return self._run(step, work, Backward(self.optimizer.sink, scales, is_empty, closes))
+        backward = Backward(self.optimizer.sink, scales, is_empty, closes)
+        return self._run("train", step, work, backward)
 
     def evaluate(self, kind: str, step: Step, batch: Batch) -> Outcome:
         """Run forward passes only. Each `kind` of step is probed once."""
-        return self._run(step, self._prepare(kind, step, batch), None)
+        return self._run(kind, step, self._prepare(kind, step, batch), None)
 
     def _prepare(self, kind: str, step: Step, batch: Batch) -> _Work:
         size = self._micro_batch_size or batches.count_samples(batch.data)
@@ -130,7 +132,11 @@ class Engine:
         pieces = batches.split(batch.data, size)
         if kind not in self._probed:
             # Inference mode would hide from the trace the operators that others are made of.
-            with torch.inference_mode(False), torch.set_grad_enabled(kind == "train"):
+            with (
+                torch.inference_mode(False),
+                torch.set_grad_enabled(kind == "train"),
+                self.share.weights.batch(kind, is_probe=True),
+            ):
                 self._probe(kind, step, batch.data, size)
             self._probed.add(kind)
         counted = [] if batch.is_padding else pieces
@@ -146,14 +152,15 @@ class Engine:
             samples=samples,
         )
 
-    def _run(self, step: Step, work: _Work, backward: Backward | None) -> Outcome:
+    def _run(self, kind: str, step: Step, work: _Work, backward: Backward | None) -> Outcome:
         def step_or_fill(microbatch: Any) -> Result:
             if not isinstance(microbatch, _Filler):
                 return step(microbatch)
             with effects.undone(self.share.module):
                 return step(microbatch.data)
 
-        results = self._executor.run(step_or_fill, work.microbatches, work.seeds, backward)
+        with self.share.weights.batch(kind):
+            results = self._executor.run(step_or_fill, work.microbatches, work.seeds, backward)
         count = len(work.weights) if results else 0
         counted = results[:count], work.weights[:count], work.samples[:count]
         return Outcome(*counted, self._weighs_samples, results[count:])
@@ -168,6 +175,9 @@ class Engine:
             self._needs = [old | new for old, new in zip(self._needs, needs, strict=True)]
             if kind == "train" and not share.is_settled:
                 share.settle(self._needs)
+        if share.weights.sharding.has_units:  # The walker notes what is used out of turn.
+            with effects.undone(share.module), rng.preserved(self.groups.device):
+                self._executor.attempt(step, microbatch, 0)
         if kind == "train":
             probe.check_microbatches(batch, size, self._weigh)
 

@@ -26,17 +26,62 @@ class Pass(NamedTuple):
     microbatch: int
 
 
-@dataclass(frozen=True)
+class Term(NamedTuple):
+    """One microbatch's gradient of one parameter: `left @ right`, or `left` itself."""
+
+    slot: "Slot"
+    left: Tensor
+    right: Tensor | None = None
+
+    def add(self) -> None:
+        slot, left, right = self
+        buffer, is_blank = slot.buffer, slot.is_blank
+        slot.is_blank = False
+        if right is not None and left.dtype == buffer.dtype and slot.rounding is None:
+            buffer.addmm_(left, right, beta=0 if is_blank else 1)
+            return
+        value = left if right is None else left @ right
+        if slot.rounding is not None:
+            value = value.to(slot.rounding)
+        if not is_blank:
+            buffer.add_(value)
+        else:
+            buffer.copy_(value.to_dense())
+
+
+@dataclass(eq=False, slots=True)
 class Slot:
     """One parameter's place in a sink."""
 
     sink: "Sink"
     index: int
+    parameter: Tensor
     buffer: Tensor
+    rounding: torch.dtype | None  # What each term is rounded to before it is added.
+    is_transient: bool  # The buffer has memory only for a part of each backward pass.
+    is_open: bool  # It has memory now.
+    is_fleeting: bool = False  # The weight too is freed between passes.
+    is_blank: bool = False  # That memory holds junk, which the first term replaces.
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether autograd's gradient can be added to the buffer as it is."""
+        return self.parameter.dtype == self.buffer.dtype and self.rounding is None
 
     def acquire(self) -> Tensor | None:
-        """Return the buffer, or None if this backward pass is the model's own business."""
-        return self.buffer if self.sink.in_backward else None
+        """Return what to add to, or None if this backward pass is the model's own business."""
+        if not self.sink.in_backward:
+            return None
+        if not self.is_open:
+            self.sink.put_off.append(Term(self, torch.zeros_like(self.parameter)))
+            return self.sink.put_off[-1].left
+        self.settle()
+        return self.buffer
+
+    def settle(self) -> None:
+        if self.is_blank:
+            self.is_blank = False
+            self.buffer.zero_()
 
     def ready(self) -> None:
         self.sink.touched[self.index] = True
@@ -44,21 +89,27 @@ class Slot:
     def add_product(self, left: Tensor, right: Tensor) -> None:
         """Add `left @ right` to the buffer: now, in a weight pass, or when `collecting` ends."""
         self.ready()
-        nbytes = left.nbytes + right.nbytes
-        if self.sink.splits:
-            self.sink.put_off.append((self.buffer, left, right))
-        elif nbytes <= self.sink.spare_nbytes:
-            self.sink.spare_nbytes -= nbytes
-            self.sink.put_off.append((self.buffer, left, right))
+        sink, term = self.sink, Term(self, left, right)
+        if sink.splits or not self.is_open:
+            sink.put_off.append(term)
+        elif (nbytes := left.nbytes + right.nbytes) <= sink.spare_nbytes and not self.is_transient:
+            sink.spare_nbytes -= nbytes
+            sink.put_off.append(term)
         else:
-            self.buffer.addmm_(left, right)
+            term.add()
 
     def collect(self, parameter: Tensor) -> None:
         """Take a gradient that autograd could not add to the buffer itself."""
-        if parameter.grad is not None and parameter.grad is not self.buffer:
-            self.buffer.add_(parameter.grad)
-            self.ready()
+        gradient = parameter.grad
+        if gradient is None:
+            return
         parameter.grad = None
+        if gradient is not self.buffer:
+            self.ready()
+            if self.is_open:
+                Term(self, gradient).add()
+            else:
+                self.sink.put_off.append(Term(self, gradient))
 
 
 def slot_of(parameter: Tensor) -> Slot | None:
@@ -72,8 +123,6 @@ def fusable_slot(weight: Tensor) -> Slot | None:
         slot is not None
         and weight.requires_grad
         and torch.is_grad_enabled()
-        and weight.dtype == slot.buffer.dtype
-        and not torch.is_autocast_enabled(weight.device.type)
         and not weight._backward_hooks  # They expect to see the gradient.
         and not torch.compiler.is_compiling()
     )
@@ -88,29 +137,43 @@ class Sink:
         self.in_backward = False
         self.splits = False
         self.spare_nbytes = 0
-        self.put_off: list[tuple[Tensor, Tensor, Tensor]] = []
-        self._waiting: dict[Pass, list[tuple[Tensor, Tensor, Tensor]]] = {}
-        self._direct: list[tuple[Tensor, Slot]] = []
-        self._hooked: list[tuple[Tensor, RemovableHandle]] = []
+        self.put_off: list[Term] = []
+        self._waiting: dict[Pass, list[Term]] = {}
+        self._slots: list[Slot] = []
+        self._direct: list[Slot] = []
+        self._hooks: list[RemovableHandle] = []
 
-    def attach(self, record: Placement, buffer: Tensor) -> None:
+    def attach(
+        self,
+        record: Placement,
+        buffer: Tensor,
+        rounding: torch.dtype | None = None,
+        is_transient: bool = False,
+    ) -> Slot:
+        """Whoever gives a transient buffer its memory must also have the slot `collect`."""
+        parameter = record.tensor
+        if rounding in (parameter.dtype, buffer.dtype):
+            rounding = None
         # `data` has a version counter of its own, which tells when autograd has added to it.
-        parameter, slot = record.tensor, Slot(self, record.index, buffer.data)
+        slot = Slot(self, record.index, parameter, buffer.data, rounding, is_transient, True)
         setattr(parameter, _ATTRIBUTE, slot)
         parameter.grad = None
-        if parameter.dtype == buffer.dtype:
-            self._direct.append((parameter, slot))
+        self._slots.append(slot)
+        if is_transient:
+            slot.is_open = False
+        elif slot.is_exact:
+            self._direct.append(slot)
         else:
-            hook = parameter.register_post_accumulate_grad_hook(slot.collect)
-            self._hooked.append((parameter, hook))
+            self._hooks.append(parameter.register_post_accumulate_grad_hook(slot.collect))
+        return slot
 
     def detach(self) -> None:
         """Leave the parameters as plain PyTorch ones."""
-        for _, hook in self._hooked:
+        for hook in self._hooks:
             hook.remove()
-        for parameter, _ in (*self._direct, *self._hooked):
-            delattr(parameter, _ATTRIBUTE)
-        self._direct, self._hooked = [], []
+        for slot in self._slots:
+            delattr(slot.parameter, _ATTRIBUTE)
+        self._slots, self._direct, self._hooks = [], [], []
 
     @contextmanager
     def collecting(
@@ -123,19 +186,20 @@ class Sink:
         weight gradients whose operands fit in `spare_nbytes` are computed at the end.
         """
         self.splits, self.spare_nbytes = splits, spare_nbytes
-        versions = [slot.buffer._version for _, slot in self._direct]
-        for parameter, slot in self._direct:
-            parameter.grad = slot.buffer
+        versions = [slot.buffer._version for slot in self._direct]
+        for slot in self._direct:
+            slot.parameter.grad = slot.buffer
         try:
             yield
-            _add_products(self.put_off)
+            add_terms(self.put_off)
         finally:
+            self.splits = False
             self.put_off.clear()
             self._waiting.clear()
-            for (parameter, slot), version in zip(self._direct, versions, strict=True):
+            for slot, version in zip(self._direct, versions, strict=True):
                 if slot.buffer._version != version:
                     slot.ready()
-                slot.collect(parameter)
+                slot.collect(slot.parameter)
 
     @contextmanager
     def backward(self, which: Pass) -> Iterator[None]:
@@ -150,10 +214,12 @@ class Sink:
 
     def weights(self, which: Pass) -> None:
         """Compute the weight gradients that the backward pass `which` has put off."""
-        _add_products(self._waiting.pop(which))
+        add_terms(self._waiting.pop(which))
 
 
 @torch.no_grad()
-def _add_products(products: list[tuple[Tensor, Tensor, Tensor]]) -> None:
-    for buffer, left, right in products:
-        buffer.addmm_(left, right)
+def add_terms(terms: list[Term]) -> None:
+    """Empty `terms` into their buffers, letting go of each one's operands in turn."""
+    while terms:
+        assert terms[-1].slot.is_open
+        terms.pop().add()

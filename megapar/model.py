@@ -1,7 +1,7 @@
 """This rank's share of a model: the user's own module, cut in place."""
 
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +20,8 @@ from megapar.pipeline.blocks import find_blocks
 from megapar.pipeline.options import PipelineOptions
 from megapar.pipeline.stage import Pipeline
 from megapar.placement import Piece, Placement, Table
+from megapar.sharding.settings import Sharding
+from megapar.sharding.weights import Weights
 
 _ATTRIBUTE = "_megapar_share"
 _RECORDER = "_megapar_recorder"
@@ -39,6 +41,7 @@ class Cuts:
 
     tp_plan: Mapping[str, str] | None = None
     pipeline: PipelineOptions = field(default_factory=PipelineOptions)
+    sharding: Sharding = field(default_factory=Sharding, compare=False)
 
 
 class ModelShare:
@@ -72,7 +75,8 @@ class ModelShare:
         if self.pipeline:
             self._assign_blocks(self.pipeline)
             self.pipeline.cut()
-        if self.tensor_parallel or self.pipeline:
+        self.weights = Weights(module, self.table, groups, cuts.sharding, self._chunk_of)
+        if self.tensor_parallel or self.pipeline or self.weights.are_sharded:
             vars(module)[_ATTRIBUTE] = self
             _keep_to_the_layers(module)
         self._distribute(vars(module).pop(_RECORDER, None))
@@ -83,7 +87,8 @@ class ModelShare:
         share: ModelShare | None = vars(module).get(_ATTRIBUTE)
         if share is None:
             return cls(module, groups, cuts)
-        if share.groups is not groups or share.cuts != cuts:
+        is_alike = share.cuts == cuts and share.cuts.sharding.divides_like(cuts.sharding)
+        if share.groups is not groups or not is_alike:
             raise ConfigError(
                 f"This {type(module).__name__} was already divided for another layout or plan "
                 f"({share.groups.topology}). Make a new model, and give it the weights through "
@@ -96,11 +101,22 @@ class ModelShare:
             )
         vars(module).pop(_RECORDER, None)
         share.cuts = cuts  # Equal, but for what does not bear on the division.
+        if share.weights.are_sharded:
+            share.weights.tune(cuts.sharding)
+        else:
+            share.weights = Weights(module, share.table, groups, cuts.sharding, share._chunk_of)
         return share
 
-    def forwarding(self, chunk: int) -> AbstractContextManager[None]:
+    def forwarding(self, chunk: int, microbatch: int = 0) -> AbstractContextManager[None]:
         """Around each forward pass, in training, evaluation and probes alike."""
-        return nullcontext()
+        return self.weights.forwarding(chunk, microbatch)
+
+    def last_chunk_of(self, record: Placement) -> int | None:
+        """The chunk whose backward passes alone make the gradient here, or None if several may."""
+        if self.pipeline is None or len(self.pipeline.chunks) == 1:
+            return 0
+        chunks = {self._chunk_of(name) for name in record.names}
+        return chunks.pop() if len(chunks) == 1 else None
 
     def holds(self, record: Placement) -> bool:
         return self.groups.pp.index in record.stages
@@ -110,6 +126,9 @@ class ModelShare:
 
     def pieces_to_save(self, record: Placement, in_turns: bool = True) -> list[Piece]:
         """Return views of the weight such that all ranks' together have each element once."""
+        if (bucket := self.weights.bucket_of.get(record)) and bucket.may_hide:
+            writes = self.is_original(record) and bucket.tiers.copies.index == 0
+            return bucket.pieces(record, only_owned=True) if writes else []
         # Replicas take turns at weights. Buffers may differ between them: as in DDP, 0's count.
         takes_turns = in_turns and self.table.of(record.tensor)
         replica = record.index % self.groups.dp.size if takes_turns else 0
@@ -118,6 +137,8 @@ class ModelShare:
 
     def pieces_to_load(self, record: Placement) -> list[Piece]:
         """Return views of all that this rank keeps of the weight."""
+        if (bucket := self.weights.bucket_of.get(record)) and bucket.may_hide:
+            return bucket.pieces(record, only_owned=False)
         keeps = self.holds(record) or record.everywhere
         return record.pieces(self.groups.tp.index) if keeps else []
 
@@ -144,6 +165,7 @@ class ModelShare:
             if not self.holds(record) and not record.everywhere:
                 tensor = record.tensor  # `to` would expand a ghost.
                 tensor.data = standins.ghost(tensor.shape, tensor.dtype, device)
+        self.weights.move_to(device)
         self.module.to(device)
 
     def agree_on_buffers(self) -> None:
@@ -192,6 +214,17 @@ class ModelShare:
                 record.stages = tuple(sorted({pipeline.rank_of(names.index(b)) for b in blocks}))
                 self._outside_blocks.remove(record)
 
+    def _chunk_of(self, path: str) -> int | None:
+        """Return the chunk that runs the module at `path`, if it is in a block of this rank."""
+        if self.pipeline is None:
+            return 0
+        if not path.startswith(inside := f"{self.pipeline.path}."):
+            return None
+        names = list(self.module.get_submodule(self.pipeline.path)._modules)
+        name = path.removeprefix(inside).partition(".")[0]
+        index = names.index(name) if name in names else -1
+        return next((i for i, blocks in enumerate(self.pipeline.chunks) if index in blocks), None)
+
     def _distribute(self, recorder: Recorder | None) -> None:
         """Give each tensor its local value, holding one whole tensor at a time."""
         device = self.groups.device
@@ -205,11 +238,18 @@ class ModelShare:
                 value = self.groups.world.broadcast(tensor.detach().to(device).contiguous())
             if value is None or not self.holds(record):
                 self._give_up(record)
-            elif record.split:
-                tensor.data = record.split.take(value, record.dim, self.groups.tp.index).to(device)
-                self._forbid_state_dict(record)
             else:
-                tensor.data = value.to(device)
+                self._keep(record, value)
+
+    def _keep(self, record: Placement, value: Tensor) -> None:
+        if record.split:
+            value = record.split.take(value, record.dim, self.groups.tp.index)
+        if bucket := self.weights.bucket_of.get(record):
+            bucket.fill(record, value)
+        else:
+            record.tensor.data = value.to(self.groups.device)
+        if record.split or bucket:
+            self._forbid_state_dict(record)
 
     def _give_up(self, record: Placement) -> None:
         tensor, shape = record.tensor, record.local_shape(self.groups.tp.index)

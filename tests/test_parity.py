@@ -10,6 +10,7 @@ import torch
 
 import megapar
 from tests.support import models
+from tests.support.modes import MODES, layerzero
 from tests.support.training import Layout, batches_of, each, fit, reference
 
 LAYOUTS = [
@@ -63,6 +64,8 @@ SCHEDULES = {
 # Strategy arguments by name.
 FEATURES = SCHEDULES | {
     "own": {"pipeline_schedule": megapar.Schedule.from_orders(OWN)},
+    **MODES,
+    "layerzero-of-4": layerzero(zero3_size=4),  # With tp2, that is two replicas.
 }
 
 
@@ -90,6 +93,12 @@ MATRIX = [
     *rows([Layout(pp=2)], TRANSPORTS, [TIED_GPT2], [*SCHEDULES, "own"]),
     *rows([Layout(pp=4)], ["strict"], [DEEP], SCHEDULES),
     *rows([Layout(2, 2, 2)], ["strict"], [TIED_LLAMA], SCHEDULES),
+    *rows([Layout(dp=2)], TRANSPORTS, [TIED_GPT2], MODES),
+    *rows([Layout(dp=3)], ["megapar"], [PLAIN], ["overlapped", "optim_grads_params"]),
+    *rows([Layout(tp=2, dp=2)], ["strict"], [PLAIN], [*list(MODES)[:-1], "layerzero-of-4"]),
+    *rows([Layout(pp=2, dp=2)], ["strict"], [TIED_GPT2], MODES, ["1f1b", "zero-bubble"]),
+    *rows([Layout(pp=2, dp=2)], ["strict"], [PLAIN], ["prefetched", "optim"], ["zbv", "own"]),
+    *rows([Layout(2, 2, 2)], ["strict"], [TIED_LLAMA], ["prefetched", "layerzero-of-4"], ["zbv"]),
 ]
 # The rows of one layout and transport are run by one job.
 MATRIX.sort(key=lambda row: (str(row.layout), row.transport))

@@ -27,7 +27,7 @@ class Group:
     """A process group. Every member must make each call; in a group of one they cost nothing."""
 
     def __init__(self, ranks: Sequence[int], backend: str, timeout: timedelta) -> None:
-        self.ranks = list(ranks)
+        self.ranks, self._backend = list(ranks), backend
         self.size = len(self.ranks)
         self.index = self.ranks.index(dist.get_rank())
         self.raw = cast(
@@ -49,15 +49,30 @@ class Group:
         length = flat.numel() // self.size
         return flat[self.index * length : (self.index + 1) * length]
 
-    def reduce_scatter(self, flat: Tensor) -> None:
-        """Leave the sum over members in `share_of(flat)`. The rest of `flat` is then undefined."""
-        if self.size > 1:
-            _reduce_scatter(self.share_of(flat), flat, group=self.raw)
+    def reduce(self, flat: Tensor, averages: bool, asynchronous: bool = False) -> dist.Work | None:
+        """Like `all_reduce`, for gradients. Return the work to wait for, if there is any."""
+        if self.size == 1:
+            return None
+        return dist.all_reduce(flat, self._sum_or_mean(flat, averages), self.raw, asynchronous)
 
-    def all_gather(self, flat: Tensor) -> None:
-        """Fill `flat` with every member's `share_of(flat)`."""
-        if self.size > 1:
-            _all_gather(flat, self.share_of(flat), group=self.raw)
+    def reduce_scatter(
+        self, flat: Tensor, averages: bool = False, asynchronous: bool = False
+    ) -> dist.Work | None:
+        """Leave the sum or mean in `share_of(flat)`. The rest of `flat` is then undefined."""
+        if self.size == 1:
+            return None
+        op = self._sum_or_mean(flat, averages)
+        return _reduce_scatter(self.share_of(flat), flat, op, self.raw, asynchronous)
+
+    def all_gather(
+        self, flat: Tensor, share: Tensor | None = None, asynchronous: bool = False
+    ) -> dist.Work | None:
+        """Fill `flat` with every member's `share`, by default its `share_of(flat)`."""
+        if self.size == 1:
+            assert share is None
+            return None
+        share = self.share_of(flat) if share is None else share
+        return _all_gather(flat, share, self.raw, asynchronous)
 
     def broadcast(self, tensor: Tensor, source: int = 0) -> Tensor:
         """Fill `tensor` from the member with index `source`, and return it."""
@@ -102,6 +117,12 @@ class Group:
         highest, lowest = self.all_reduce(bounds, dist.ReduceOp.MAX).tolist()
         return bool(highest == -lowest)
 
+    def _sum_or_mean(self, flat: Tensor, averages: bool) -> Any:
+        if averages and self._backend == "gloo":  # It has no mean.
+            flat.div_(self.size)
+            return dist.ReduceOp.SUM
+        return dist.ReduceOp.AVG if averages else dist.ReduceOp.SUM
+
 
 class Groups:
     """The groups of a `Topology` that contain this rank, by the topology's names and "world".
@@ -136,6 +157,14 @@ class Groups:
         """Return the ranks of this pipeline at `stages`, or this rank alone if it is at none."""
         members = [self.pp.ranks[stage] for stage in stages] if self.pp.index in stages else []
         return self._group(stages, members, self.backend)
+
+    def of_replicas(self, size: int, stride: int, lane: str | None = None) -> Group:
+        """Return `size` replicas that lie `stride` apart. A `lane` has a communicator to itself."""
+        if size == self.dp.size and (lane is None or size == 1):
+            return self.dp
+        first = self.dp.index - self.dp.index // stride % size * stride
+        key = ("replicas", size, stride, lane) if size > 1 else "alone"
+        return self._group(key, self.dp.ranks[first::stride][:size], self.backend)
 
     def first_complaint(self, complaint: str | None) -> str | None:
         """Return the complaint of the lowest rank that has one. All ranks must call."""

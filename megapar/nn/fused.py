@@ -7,12 +7,16 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from megapar.nn.linear import FUSE_FROM_ELEMENTS, linear
+from megapar.nn.linear import linear
 from megapar.nn.norm import rms_norm
 
 
 def _linear(layer: nn.Linear, input: Tensor) -> Tensor:
     return linear(input, layer.weight, layer.bias)
+
+
+def _conv1d(layer: Any, x: Tensor) -> Tensor:
+    return linear(x, layer.weight, layer.bias, transposed=True)
 
 
 def _rms_norm(layer: nn.RMSNorm, x: Tensor) -> Tensor:
@@ -22,8 +26,10 @@ def _rms_norm(layer: nn.RMSNorm, x: Tensor) -> Tensor:
 def _forward_for(layer: nn.Module) -> Callable[[Any, Tensor], Tensor] | None:
     if "forward" in vars(layer):
         return None
-    if type(layer) is nn.Linear and layer.weight.numel() >= FUSE_FROM_ELEMENTS:
+    if type(layer).forward is nn.Linear.forward:
         return _linear
+    if (type(layer).__module__, type(layer).__name__) == ("transformers.pytorch_utils", "Conv1D"):
+        return _conv1d
     if type(layer) is nn.RMSNorm and layer.elementwise_affine and layer.weight.is_cpu:
         return _rms_norm
     return None

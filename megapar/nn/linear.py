@@ -1,6 +1,7 @@
 """A linear layer whose weight gradient goes straight into the sink, in the GEMM that makes it.
 
-Autograd would allocate that gradient, write it, and read it again to add it up.
+Autograd would allocate that gradient, write it, and read it again to add it up. It also could not
+put that GEMM off to a weight pass, and under autocast it would keep a copy of the weight.
 """
 
 from typing import Any
@@ -9,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megapar.gradients import Slot, fusable_slot
+from megapar.gradients import Slot, fusable_slot, slot_of
 
 # For smaller weights, a call into Python in each pass costs more than the add that it saves.
 FUSE_FROM_ELEMENTS = 1 << 17
@@ -17,18 +18,44 @@ FUSE_FROM_ELEMENTS = 1 << 17
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool = False) -> Tensor:
     """`F.linear`. With `transposed`, the weight is [in, out], as in transformers' Conv1D."""
-    if weight.numel() >= FUSE_FROM_ELEMENTS and (slot := fusable_slot(weight)):
-        return _Linear.apply(x, weight, bias, transposed, slot)
-    return F.linear(x, weight.t() if transposed else weight, bias)
+    slot = slot_of(weight)
+    if (
+        slot is None
+        or not _gains(slot, weight)
+        or type(x) is not Tensor
+        or not fusable_slot(weight)
+    ):
+        return F.linear(x, weight.t() if transposed else weight, bias)
+    dtype, device = weight.dtype, weight.device.type
+    if torch.is_autocast_enabled(device) and dtype != torch.float64:
+        dtype = torch.get_autocast_dtype(device)
+        x, bias = x.to(dtype), None if bias is None else bias.to(dtype)
+    return _Linear.apply(x, weight, bias, transposed, dtype, slot)
+
+
+def _gains(slot: Slot, weight: Tensor) -> bool:
+    if slot.sink.splits:
+        return True
+    if weight.numel() < FUSE_FROM_ELEMENTS:
+        return False
+    # Casting twice is worth it only if the weight is not to stay in memory between the passes.
+    return slot.is_fleeting if torch.is_autocast_enabled(weight.device.type) else slot.is_exact
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, slot: Slot
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        transposed: bool,
+        dtype: torch.dtype,
+        slot: Slot,
     ) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.transposed, ctx.slot = transposed, slot
+        weight = weight.to(dtype)
         # Detached, since autograd forbids changing in place a view that was made in here.
         return F.linear(x, weight.t() if transposed else weight, bias).detach()
 
@@ -36,11 +63,13 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         wants_x, _, wants_bias = ctx.needs_input_grad[:3]
-        grad_x = grad @ (weight.t() if ctx.transposed else weight) if wants_x else None
+        grad_x = None
+        if wants_x:
+            grad_x = grad @ (weight.t() if ctx.transposed else weight).to(grad.dtype)
         grad, x = grad.reshape(-1, grad.shape[-1]), x.reshape(-1, x.shape[-1])
         grad_bias = grad.sum(0) if wants_bias else None
         left, right = (x.t(), grad) if ctx.transposed else (grad.t(), x)
-        if ctx.slot.acquire() is None:
-            return grad_x, left @ right, grad_bias, None, None
+        if not ctx.slot.sink.in_backward:
+            return grad_x, left @ right, grad_bias, None, None, None
         ctx.slot.add_product(left, right)
-        return grad_x, None, grad_bias, None, None
+        return grad_x, None, grad_bias, None, None, None

@@ -22,7 +22,8 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float | None) -> Tensor:
         and x.is_contiguous()
         and (x.numel() <= _SERIAL_ELEMENTS or torch.get_num_threads() == 1)
     )
-    if suits and type(x) is Tensor and (slot := fusable_slot(weight)):
+    suits = suits and type(x) is Tensor and not torch.is_autocast_enabled("cpu")
+    if suits and (slot := fusable_slot(weight)) and slot.is_exact:
         return _RMSNorm.apply(x, weight, torch.finfo(x.dtype).eps if eps is None else eps, slot)
     return F.rms_norm(x, weight.shape, weight, eps)
 

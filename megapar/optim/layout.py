@@ -1,200 +1,158 @@
-"""Parameters and gradients in flat buffers, of which each data-parallel rank owns a shard.
+"""Where the weights and gradients that an optimizer trains lie, and how they travel in a step."""
 
-A rank owns the same part of every bucket, whatever parameters that cuts through (Rajbhandari et
-al. 2020, stage 1). Optimizer state is *compact*: just those parts, laid end to end.
-"""
-
-from collections.abc import Mapping
+from collections import defaultdict
 from contextlib import ExitStack
 
-import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed import ReduceOp
 
-from megapar._core import shard
-from megapar.distributed.groups import Group, Groups
-from megapar.errors import ConfigError
-from megapar.gradients import Sink, slot_of
 from megapar.model import ModelShare
 from megapar.nn.fused import fused_layers
-from megapar.optim.shard import Segment, Shard
+from megapar.optim.reducer import Reducer
+from megapar.optim.reduction import GradientBucket
+from megapar.optim.shard import Shard
 from megapar.placement import Placement
+from megapar.sharding.bucket import Bucket
+from megapar.sharding.units import Unit
 
-# Bounds the temporary memory of a collective, and is far past the size at which links saturate.
-_BUCKET_ELEMENTS = 40_000_000
-
-Kind = tuple[tuple[int, ...], bool]
-
-
-def kind_of(record: Placement) -> Kind:
-    """Parameters of one kind have their gradients summed over the same ranks."""
-    return record.stages, record.partial_gradient
-
-
-class FlatBuffers:
-    """The trainable parameters of one dtype on this rank. They become views of `self.param`.
-
-    `sum_over` names, for each kind, the groups besides the data-parallel one that sum it.
-    """
-
-    def __init__(
-        self,
-        records: list[Placement],
-        sum_over: Mapping[Kind, list[Group]],
-        groups: Groups,
-        sink: Sink,
-    ) -> None:
-        self._dp, self._tp_rank = groups.dp, groups.tp.index
-        kinds = sorted({kind_of(record) for record in records})
-        numels = np.array([record.tensor.numel() for record in records], np.int64)
-        kind_numbers = np.array([kinds.index(kind_of(record)) for record in records], np.int64)
-        offsets, buckets = shard.layout(numels, kind_numbers, self._dp.size, _BUCKET_ELEMENTS)
-        self._buckets = [(slice(a, b), sum_over[kinds[k]]) for a, b, k in buckets.tolist()]
-
-        length = self._buckets[-1][0].stop if self._buckets else 0
-        dtype = records[0].tensor.dtype
-        self.state_dtype = torch.promote_types(dtype, torch.float32)
-        self.param = torch.zeros(length, dtype=dtype, device=groups.device)
-        self.grad = torch.zeros(length, dtype=self.state_dtype, device=groups.device)
-        self._views: dict[Placement, Tensor] = {}
-        for record, offset in zip(records, offsets.tolist(), strict=True):
-            tensor, span = record.tensor, slice(offset, offset + record.tensor.numel())
-            self._views[record] = self.param[span].view(tensor.shape)
-            sink.attach(record, self.grad[span].view(tensor.shape))
-        self.reclaim()
-
-        self.shards = []
-        for bucket in buckets:
-            span, share_of = slice(*bucket[:2].tolist()), self._dp.share_of
-            inside = np.flatnonzero((offsets >= span.start) & (offsets < span.stop))
-            where = numels[inside], offsets[inside], bucket[None]
-            rows = shard.segments(*where, self._dp.size, self._dp.index).tolist()
-            segments = [Segment(records[inside[i]], a, slice(c, c + b - a)) for i, a, b, c in rows]
-            own = share_of(self.param[span]), share_of(self.grad[span])
-            self.shards.append(Shard(*own, segments, self._tp_rank))
-
-    def reclaim(self) -> list[Placement]:
-        """Take in the parameters that lie elsewhere, as after `p.data = ...`, and return them."""
-        moved = [r for r, view in self._views.items() if r.tensor.data_ptr() != view.data_ptr()]
-        for record in moved:
-            tensor, view = record.tensor, self._views[record]
-            if (tensor.shape, tensor.dtype) != (view.shape, view.dtype):
-                raise ConfigError(
-                    f"{record.name!r} changed its shape or dtype during fit, after the optimizer's "
-                    "shards were laid out. Change it before fit."
-                )
-            tensor.data = view.copy_(tensor.detach())
-        return moved
-
-    def reduce(self) -> None:
-        """Leave the summed gradient in this rank's shard, and zeros in the rest."""
-        for span, others in self._buckets:
-            bucket = self.grad[span]
-            self._dp.reduce_scatter(bucket)
-            for group in others:  # A kind has its own buckets, so their ranks shard it alike.
-                group.all_reduce(self._dp.share_of(bucket))
-            if self._dp.size > 1:
-                shards = bucket.view(self._dp.size, -1)
-                shards[: self._dp.index].zero_()
-                shards[self._dp.index + 1 :].zero_()
-
-    def gather(self) -> None:
-        """Bring every rank's updated shard into the parameters."""
-        for span, _ in self._buckets:
-            self._dp.all_gather(self.param[span])
-
-    def release(self) -> None:
-        """Give the parameters their own memory back."""
-        for record in self._views:
-            record.tensor.data = record.tensor.data.clone()
-        self._views = {}
-        self.param = self.grad = self.param.new_empty(0)
+_SKETCH_LENGTH = 61  # A prime, so that the rows and columns of a weight do not line up with it.
 
 
 class Layout:
-    """Where the weights and gradients of the trainable `records` lie, and how they travel.
+    """The trainable `records` in buckets, of which `shards` are this rank's parts.
 
     All ranks must make each call, in the order reduce, reclaim, publish.
     """
 
     def __init__(self, share: ModelShare, records: list[Placement]) -> None:
-        self._share, self._groups, self._records = share, share.groups, records
-        self.sink = Sink(len(share.table.records))
-        self.owners = self._groups.dp  # Between them, they own each local element once.
-        self.checks_finite = False  # A gradient that is not finite must end the run.
-        self.has_fp16 = any(record.tensor.dtype == torch.float16 for record in records)
+        self._share, self._groups, self._weights = share, share.groups, share.weights
+        self._sharding = sharding = share.weights.sharding
+        self.sink = Reducer(share.table, share.weights)
+        _, self.owners, self._copies = share.weights.whole_tiers  # Owners have each element once.
+        self.checks_finite = sharding.checks_finite  # If a gradient is not, the run must end.
+        self.has_fp16 = torch.float16 in {sharding.rounding, *(r.tensor.dtype for r in records)}
+        # A mean over the replicas divides again by what the microbatches' weights already have.
+        self.loss_factor = self._groups.dp.size if sharding.averages else 1
         self._reductions = 0
-        sum_over = {}
-        for stages, partial in sorted({kind_of(record) for record in records}):
-            sharing = [self._groups.of_stages(stages)] if len(stages) > 1 else []
-            sum_over[stages, partial] = sharing + [self._groups.tp] * partial
-        held = [record for record in records if share.holds(record)]
-        self._buffers = []
-        for dtype in sorted({record.tensor.dtype for record in held}, key=str):
-            alike = [record for record in held if record.tensor.dtype == dtype]
-            self._buffers.append(FlatBuffers(alike, sum_over, self._groups, self.sink))
-        self.shards = [shard for buffers in self._buffers for shard in buffers.shards]
+        self._sharing = {
+            stages: self._groups.of_stages(stages)
+            for stages in sorted({record.stages for record in records if len(record.stages) > 1})
+        }
+        self._held = [record for record in records if share.holds(record)]
+        self._gradients_of: dict[Placement, GradientBucket] = {}
+        self.shards: list[Shard] = []
+        self._lay_out()
         self._attached = ExitStack()
         self._attached.enter_context(fused_layers(share.module))
 
     def counts(self, record: Placement) -> bool:
         """Whether this rank's segment of `record` is the copy that counts in norms and files."""
-        return self._share.is_original(record)
+        return self._copies.index == 0 and self._share.is_original(record)
 
     def reduce(self) -> None:
         """Sum each gradient over all ranks that have a term of it, and agree on `sink.touched`."""
+        self._groups.host_world.all_reduce(torch.from_numpy(self.sink.touched), ReduceOp.MAX)
+        self._weights.synchronise()  # Of units that no pass has come to.
+        self.sink.finish()
+        for gradients in sorted(self.sink.buckets, key=lambda each: each.bucket.kind):
+            kind = gradients.bucket.kind
+            if kind.stages in self._sharing:
+                self._sharing[kind.stages].all_reduce(gradients.owned)
+            if kind.partial_gradient:
+                self._groups.tp.all_reduce(gradients.owned)
         self._reductions += 1
         if self._groups.tp.size > 1 and self._reductions.bit_count() == 1:
             self._check_replicas()  # At steps 1, 2, 4, ...: zero weights can hide a fault at first.
-        self._groups.host_world.all_reduce(torch.from_numpy(self.sink.touched), ReduceOp.MAX)
-        for buffers in self._buffers:
-            buffers.reduce()
 
     def discard(self, record: Placement) -> None:
         """Forget this step's gradient of `record`, reduced or not."""
         self.sink.touched[record.index] = False
-        if slot := slot_of(record.tensor):
-            slot.buffer.zero_()
+        if gradients := self._gradients_of.get(record):
+            gradients.discard(record)
 
     def reclaim(self) -> list[Placement]:
         """Take in the parameters that were rebound, as by `p.data = ...`, and return them."""
-        return [record for buffers in self._buffers for record in buffers.reclaim()]
+        return [record for each in self.sink.buckets for record in each.bucket.reclaim()]
 
     def publish(self) -> None:
         """End the step: have the other ranks' weights follow the shards."""
         self.sink.touched[:] = False
-        for buffers in self._buffers:
-            buffers.gather()
+        for bucket in self._at_once:
+            bucket.publish()
+        for bucket in self._overlapped:
+            bucket.publish(overlaps=True, starts=self._sharding.aligns_gather)
 
     def release(self) -> None:
-        """Leave the model as plain PyTorch. The shards keep their segments but not their memory."""
+        """Leave whole weights as plain PyTorch. The shards keep segments, but no memory."""
         self._attached.close()
         self.sink.detach()
-        for buffers in self._buffers:
-            buffers.release()
-        for part in self.shards:
-            part.param, part.grad = part.param.new_empty(0), part.grad.new_empty(0)
+        self._gradients_of = {}
+        for shard in self.shards:
+            shard.param, shard.grad = shard.param.new_empty(0), shard.grad.new_empty(0)
+        self._weights.dissolve()
+
+    def _lay_out(self) -> None:
+        weights, trained = self._weights, set(self._held)
+        weights.flatten_units(trained)
+        places: list[tuple[Bucket, int | None, Unit | None]] = [
+            (bucket, unit.chunk, unit)
+            for unit in weights.units
+            for bucket in unit.buckets
+            if not trained.isdisjoint(bucket.records)
+        ]
+        rest: dict[int | None, list[Placement]] = defaultdict(list)
+        for record in self._held:
+            if record not in weights.bucket_of:
+                rest[self._share.last_chunk_of(record)].append(record)
+        for chunk, records in rest.items():
+            places += [(bucket, chunk, None) for bucket in weights.flatten(records)]
+        overlaps = self._sharding.overlaps_gather
+        self._overlapped = [bucket for bucket, _, unit in places if unit and overlaps]
+        self._at_once = [bucket for bucket, _, unit in places if not (unit and overlaps)]
+        for bucket, chunk, unit in sorted(places, key=lambda place: -place[0].records[0].index):
+            self._add(bucket, chunk, unit, trained)
+
+    def _add(
+        self, bucket: Bucket, chunk: int | None, unit: Unit | None, trained: set[Placement]
+    ) -> None:
+        sharding = self._sharding
+        is_transient = unit is not None and (sharding.gradients > 1 or sharding.offloads)
+        gradients = GradientBucket(bucket, trained, chunk, is_transient, sharding, self.sink)
+        self.sink.add(gradients, unit)
+        self._gradients_of |= dict.fromkeys(gradients.slots, gradients)
+        segments = [s for s in bucket.owned_segments.values() if s.record in trained]
+        self.shards.append(Shard(bucket.owned, gradients.owned, segments, self._groups.tp.index))
 
     def _check_replicas(self) -> None:
         """Refuse a plan under which a weight that is not split gets only a term of its gradient."""
-        tp = self._groups.tp
-        names, errors, sizes = [], [], []
-        for record in self._records:
-            if (slot := slot_of(record.tensor)) and not (record.split or record.partial_gradient):
-                names.append(record.name)
-                sizes.append(slot.buffer.norm())
-                errors.append(tp.broadcast(slot.buffer.clone()).sub_(slot.buffer).norm())
+        records = [r for r in self._held if not (r.split or r.partial_gradient)]
         complaint = None
-        if names:
-            error, size = torch.stack(errors), torch.stack(sizes)
+        if records:
+            # Tensor-parallel ranks may own different runs of a weight, so they compare sketches.
+            ours = self.owners.all_reduce(torch.stack([self._sketch(r) for r in records]))
+            error = self._groups.tp.broadcast(ours.clone()).sub_(ours).norm(dim=1)
+            size = ours.norm(dim=1)
             # Room for kernels that are not deterministic, also where the true gradient is zero.
             excess = error / (1e-2 * size + 1e-5 * size.norm())
             if (excess > 1).any():
+                name = records[excess.nan_to_num().argmax()].name
                 complaint = (
-                    f"Under this tp_plan the gradient of {names[excess.nan_to_num().argmax()]!r} "
+                    f"Under this tp_plan the gradient of {name!r} "
                     "differs between tensor-parallel ranks: something that is not split is used "
                     "between a colwise and a rowwise layer. Split it too, or give its module the "
                     "style 'replicated_with_grad_allreduce' if it works on each head alone."
                 )
         self._groups.refuse_together(complaint)
+
+    def _sketch(self, record: Placement) -> Tensor:
+        """Return the sums of the owned gradient's elements by their place modulo a small number."""
+        gradients = self._gradients_of.get(record)
+        if not (gradients and (segment := gradients.bucket.owned_segments.get(record))):
+            return torch.zeros(_SKETCH_LENGTH, device=self._groups.device)
+        values = gradients.owned[segment.span]
+        whole = len(values) - len(values) % _SKETCH_LENGTH
+        tail = F.pad(values[whole:], (0, whole + _SKETCH_LENGTH - len(values)))
+        sums = values[:whole].view(-1, _SKETCH_LENGTH).sum(0) + tail
+        return sums.roll(segment.start).float()

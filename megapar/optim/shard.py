@@ -1,20 +1,14 @@
 """What the optimizer's step sees of a layout: the runs of weights that this rank updates."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from megapar.placement import Piece, Placement
+from megapar.placement import Piece
+from megapar.sharding.bucket import Segment
 
-
-class Segment(NamedTuple):
-    """The run of one parameter's elements that this rank owns."""
-
-    record: Placement
-    start: int  # In the local parameter.
-    span: slice  # In the shard's weights, gradients and state alike.
+__all__ = ["Segment", "Shard"]
 
 
 @dataclass(eq=False)
@@ -23,7 +17,7 @@ class Shard:
 
     param: Tensor
     grad: Tensor  # At least fp32. Complete after `Layout.reduce`; the step must leave it zero.
-    segments: list[Segment]
+    segments: list[Segment]  # A span is a place in the weights, gradients and state alike.
     tp_rank: int
 
     def new_state(self) -> Tensor:

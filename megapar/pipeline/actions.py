@@ -59,7 +59,7 @@ class Worker:
         """Return the step's `Result` on the last stage, and what to send on the others."""
         rng.reseed(seed, self._share.groups.device)
         muted = nullcontext() if passage.stage is self._marking else effects.muted(self._outside)
-        with muted, self._share.forwarding(passage.stage.chunk):
+        with muted, self._share.forwarding(passage.stage.chunk, passage.microbatch):
             if self._pipeline is None:
                 return step(microbatch)
             return self._pipeline.forward(passage, partial(step, microbatch))

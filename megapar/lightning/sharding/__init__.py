@@ -1,0 +1,5 @@
+"""Data parallelism under a Trainer."""
+
+from megapar.lightning.sharding.hooks import ShardingHooks
+
+__all__ = ["ShardingHooks"]

@@ -1,0 +1,75 @@
+"""The three settings from which every kind of data parallelism follows, and how to tune them.
+
+Each is the number of replicas that hold one copy between them (Rajbhandari et al. 2020):
+
+                                    state   gradients   weights
+    torch's DDP, "no_shard"           1         1          1
+    distributed optimizer, "optim"    n         1          1
+    "optim_grads"                     n         n          1
+    "optim_grads_params"              n         n          n
+    LayerZeRO                         n         1       a divisor of n
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from megapar.distributed.groups import Group, Groups
+
+
+class Tiers(NamedTuple):
+    """The replicas as three nested groups. A bucket is cut over `near`, then over `far`."""
+
+    near: Group  # They hold one copy of the weights.
+    far: Group  # They hold the same weights, and one copy of the state for those.
+    copies: Group  # They hold the same state.
+
+
+@dataclass(frozen=True)
+class Sharding:
+    state: int | None = None  # None is all replicas.
+    gradients: int = 1  # 1, or as `state`.
+    weights: int = 1  # A divisor of `state`.
+
+    units: tuple[str, ...] | None = None  # Paths of the modules gathered as one. None finds them.
+    ignored: tuple[str, ...] = ()  # Paths of modules whose weights stay whole.
+
+    # Bounds the temporary memory of a collective, and is far past the size at which links saturate.
+    bucket_elements: int = 40_000_000
+    bucket_multiple: int = 1
+    reduces_in_fp32: bool = True  # Or in the weights' own dtype. Local sums are always fp32.
+    rounding: torch.dtype | None = None  # Of one microbatch's gradient.
+    averages: bool = False
+    checks_finite: bool = False
+    offloads: bool = False
+
+    overlaps_reduce: bool = False
+    reduce_yields: bool = False  # A reduction starts only once the gather in flight has ended.
+    overlaps_gather: bool = False  # Of updated weights, with the next forward pass.
+    aligns_gather: bool = False  # Those start as the step ends, and not one unit ahead.
+    forward_prefetch: bool = False
+    backward_prefetch: bool = False
+    limits_gathers: bool = True
+
+    @property
+    def has_units(self) -> bool:
+        return self.weights > 1 or self.gradients > 1 or self.overlaps_gather or self.offloads
+
+    def divides_like(self, other: "Sharding") -> bool:
+        """Whether a model that was divided under these settings can go on under the others."""
+        if self.weights == other.weights == 1:
+            return True
+        names = ("weights", "state", "units", "ignored", "bucket_elements", "bucket_multiple")
+        return all(getattr(self, name) == getattr(other, name) for name in names)
+
+    def tiers(self, groups: Groups, weights: int) -> Tiers:
+        """Return the groups of a bucket that `weights` replicas share. All ranks must call."""
+        state = self.state or groups.dp.size
+        # Gathers that outlast a step must not hold up the next one's small collectives.
+        lane = "weights" if self.overlaps_gather else None
+        return Tiers(
+            near=groups.of_replicas(weights, 1),
+            far=groups.of_replicas(state // weights, weights, lane),
+            copies=groups.of_replicas(groups.dp.size // state, state),
+        )
