@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import (
@@ -47,6 +48,25 @@ def data_parallel(size):
         for batch in mine:
             with nullcontext() if batch is mine[-1] else model.no_sync():
                 loss += _backward(model, batch, len(mine))
+        clip_grad_norm_(parameters, MAX_NORM, foreach=True)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss / 2
+
+    return step
+
+
+def fully_sharded(size):
+    """FSDP2 with a unit for each block, which like megapar reduces after every microbatch."""
+    model, mine = Decoder(size), _microbatches(size)[dist.get_rank() :: 2]
+    mesh = init_device_mesh("cpu", (2,))
+    for module in (*model.blocks, model):
+        fully_shard(module, mesh=mesh)
+    parameters = list(model.parameters())
+    optimizer = _adamw(parameters)
+
+    def step():
+        loss = sum(_backward(model, batch, len(mine)) for batch in mine)
         clip_grad_norm_(parameters, MAX_NORM, foreach=True)
         optimizer.step()
         optimizer.zero_grad()

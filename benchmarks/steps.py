@@ -1,6 +1,6 @@
 """Times whole training steps: megapar under the stock Trainer, PyTorch's own path, the bare step.
 
-    python -m benchmarks.steps [--models small wide] [--layouts dp2 tp2 pp2] [--repeats 5]
+    python -m benchmarks.steps [--models small wide] [--layouts dp2 fsdp2 tp2 pp2] [--repeats 5]
 
 Each run has two fresh ranks of one thread. The contenders take turns, so that a slow spell of the
 machine falls on all of them. The result is a Markdown table on standard output.
@@ -51,6 +51,7 @@ class Layout(NamedTuple):
 
 LAYOUTS = {
     "dp2": Layout(2, {}, "DDP", peers.data_parallel),
+    "fsdp2": Layout(2, {"fsdp": "megatron"}, "FSDP2", peers.fully_sharded),
     "tp2": Layout(
         1, {"tensor_model_parallel_size": 2, "tp_plan": TP_PLAN}, "DTensor", peers.tensor_parallel
     ),

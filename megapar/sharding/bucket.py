@@ -83,6 +83,8 @@ class Bucket:
         self.owned_segments = self._segments(
             near.size * far.size, near.index * far.size + far.index
         )
+        self.kept: Tensor
+        self._views: list[Tensor]
         dtype = self._parameters[0].dtype
         self._place(torch.zeros(length // near.size, dtype=dtype, device=groups.device))
 

@@ -102,7 +102,7 @@ class Walker:
 
     # Forward.
 
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _enter(self, unit: Unit, *_: Any) -> None:
         if unit.is_held:
             return
@@ -120,7 +120,7 @@ class Walker:
             self.window.wait((unit,))
         tour.spans[tour.at], self._inside = self._span(unit), unit
 
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _leave(self, unit: Unit, _module: Any, _args: Any, output: Any) -> Any:
         self._inside = None
         if unit.is_held or self._gradients is not None or not torch.is_grad_enabled():

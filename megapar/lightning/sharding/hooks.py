@@ -19,7 +19,13 @@ _FLAGS = ("find_unused_parameters", "use_gloo_process_groups")  # Unused ones ar
 
 
 class ShardingHooks(BaseStrategy):
-    _ARGUMENTS = ("ddp", "fsdp", "layerzero", "num_distributed_optimizer_instances", *_FLAGS)
+    _ARGUMENTS: tuple[str, ...] = (
+        "ddp",
+        "fsdp",
+        "layerzero",
+        "num_distributed_optimizer_instances",
+        *_FLAGS,
+    )
 
     def _configure(self, given: Mapping[str, Any]) -> None:
         super()._configure(given)
