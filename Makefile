@@ -62,6 +62,9 @@ build/c/%: tests/c/%.c $(CORE_FILES) $(wildcard tests/c/*.h)
 	@mkdir -p $(@D)
 	$(CC) $(C_FLAGS) $(SANITIZE) $< $(call sources,$(call subject,$*)) -lm -o $@
 
+# These fail each allocation in turn.
+build/c/test_schedule_faults: C_FLAGS += -Wl,--wrap=calloc
+
 # The fuzzers, which take clang. tests/c/fuzz_<subject>[_more].c is linked like a test, and starts
 # from tests/c/corpus/<its name>/. An input that breaks it is left in build/fuzz/.
 

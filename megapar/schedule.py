@@ -31,6 +31,10 @@ _RECORD = np.dtype({
     "formats": [np.int64, "U1", np.int64, np.int64, np.float64, np.float64],
 })  # fmt: skip
 
+# What transfers are ordered for where nothing is measured. With equal passes and free transfers,
+# ends that are far apart in practice would tie, and a send could queue behind a late receive.
+_TYPICAL = Costs(f=1, b=1, w=0.75, comm=1 / 32)
+
 _Table = NDArray[np.int64]
 
 
@@ -229,7 +233,7 @@ class Schedule:
             placement="v" if is_v else "loop",
             _phases=phases,
             _passes=orders.tobytes(),
-            _costs=Costs(),
+            _costs=_TYPICAL,
             _limits=None,
         )
         vars(self).update(others)

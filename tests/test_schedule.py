@@ -7,7 +7,7 @@ from collections import deque
 
 import pytest
 
-from megapar import ConfigError, Schedule
+from megapar import ConfigError, Costs, Schedule
 from megapar._core import schedule as core
 from megapar._core.schedule import (
     BACKWARD,
@@ -163,7 +163,7 @@ def test_playing_sees_the_deadlock_of_two_ranks_that_both_send_first():
 @pytest.mark.parametrize("name", NAMES)
 def test_a_send_follows_its_pass_and_its_receive_is_posted_by_then(name):
     for schedule in random_schedules(name, 20):
-        lists, passes = lists_of(schedule), schedule.simulate().passes
+        lists, passes = lists_of(schedule), schedule.simulate(schedule._costs).passes
         sent, posted = {}, {}
         for rank, actions in enumerate(lists):
             ends, now = iter(passes["end"][passes["rank"] == rank]), 0
@@ -177,6 +177,35 @@ def test_a_send_follows_its_pass_and_its_receive_is_posted_by_then(name):
                     posted.setdefault((peer, rank), []).append(now)
         for link, times in sent.items():
             assert all(a <= b for a, b in zip(posted[link], times, strict=True))
+
+
+def makespan_on_one_stream(schedule, costs):
+    """As under NCCL: a transfer starts once both ends have posted it and finished those before."""
+    queues = [deque(actions) for actions in lists_of(schedule)]
+    clocks, streams, arrivals = [0] * schedule.ranks, [0] * schedule.ranks, {}
+    backward = costs.b if schedule.splits_backward else costs.b + costs.w
+    times = {FORWARD: costs.f, BACKWARD: backward, WEIGHT: costs.w}
+    while any(queues):
+        for rank, queue in enumerate(queues):
+            kind, chunk, microbatch, peer = queue[0] if queue else [None] * 4
+            if kind in times:
+                start = max(clocks[rank], arrivals.get((rank, kind, chunk, microbatch), 0))
+                clocks[rank] = start + times[queue.popleft()[0]] / schedule.chunks
+            elif kind in RECEIVE_OF and queues[peer][0][::3] == [RECEIVE_OF[kind], rank]:
+                queue.popleft()
+                end = max(clocks[rank], clocks[peer], streams[rank], streams[peer]) + costs.comm
+                key = peer, FORWARD if kind == SEND_FORWARD else BACKWARD
+                streams[rank] = streams[peer] = arrivals[*key, *queues[peer].popleft()[1:3]] = end
+    return max(clocks)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_transfers_in_list_order_hardly_slow_a_step(name):
+    schedule = Schedule(name, 8, 24, 2 if name == "interleaved" else None)
+    for b, w in (1, 1), (1, 0.5), (1.5, 0.7), (0.8, 1.2):
+        costs = Costs(f=1, b=b, w=w, comm=0.03)
+        ratio = makespan_on_one_stream(schedule, costs) / schedule.simulate(costs).makespan
+        assert 0.999 < ratio < 1.01
 
 
 def test_1f1b_holds_one_microbatch_for_each_stage_from_here_on():

@@ -106,6 +106,16 @@ def test_evaluation_keeps_nothing():
     assert (step.makespan, step.peak_memory_by_rank) == (20, (3, 5))
 
 
+def least_idle(result, ranks, costs):
+    """What no schedule of one chunk can go below, on upstream's rows."""
+    if result == "auto_2x":  # The last rank waits for the first microbatch.
+        return (ranks - 1) * (costs.f + costs.comm)
+    # Rank 0 holds `ranks` microbatches, so it waits during the first one's round trip and the
+    # last one's. Holding weight passes instead gives it no more to do for the memory.
+    assert costs.w / -costs.mem_w <= (costs.b + costs.w) / costs.mem_f
+    return (ranks - 1) * (costs.f + costs.b - costs.w + 4 * costs.comm)
+
+
 @pytest.mark.parametrize(("result", "chunks"), [("auto_1x", 1), ("auto_2x", 1), ("zbv", 2)])
 def test_the_search_is_never_behind_upstreams(result, chunks):
     ratios = []
@@ -113,6 +123,9 @@ def test_the_search_is_never_behind_upstreams(result, chunks):
         limit = row[result]["mem_limit"]
         step = Schedule.search(ranks, microbatches, costs, limit, chunks).simulate(costs)
         assert step.peak_memory <= limit
+        if chunks == 1:
+            work = microbatches * (costs.f + costs.b + costs.w)
+            assert step.makespan == work + least_idle(result, ranks, costs)
         ratios.append(step.makespan / row[result]["makespan"])
     assert max(ratios) <= 1
     assert result == "auto_1x" or min(ratios) < 1
