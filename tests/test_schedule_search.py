@@ -101,6 +101,12 @@ def test_a_number_is_a_ranks_cost_and_a_sequence_its_stages():
     assert whole.peak_memory_by_rank == staged.peak_memory_by_rank
 
 
+def test_rounding_does_not_build_up_in_the_peak():
+    costs = Costs(mem_f=1, mem_b=-0.6)
+    assert Schedule.search(8, 24, costs, 7, chunks=2).simulate(costs).peak_memory <= 7
+    assert Schedule("gpipe", 1, 1000).simulate(Costs(mem_f=0.1)).peak_memory == 100
+
+
 def test_evaluation_keeps_nothing():
     step = Schedule("forward-only", 2, 9).simulate(Costs(f=2, mem_f=[3, 5]))
     assert (step.makespan, step.peak_memory_by_rank) == (20, (3, 5))

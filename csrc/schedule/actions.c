@@ -147,7 +147,7 @@ static mp_status name_cycle(const rendezvous *r, int64_t first, mp_error *err) {
 
 static mp_status check_progress(const mp_pipeline *p, const mp_action *actions,
                                 const int64_t *starts, mp_error *err) {
-    rendezvous r = {p, actions, starts, new_array(p->ranks, sizeof *r.next), {0}};
+    rendezvous r = {p, actions, starts, mp_new_array(p->ranks, sizeof *r.next), {0}};
     mp_status status = mp_worklist_init(&r.ready, p->ranks) && r.next ? MP_OK : no_memory(err);
     for (int64_t rank = 0; !status && rank < p->ranks; rank++)
         r.next[rank] = starts[rank];
@@ -161,7 +161,7 @@ static mp_status check_progress(const mp_pipeline *p, const mp_action *actions,
 
 mp_status mp_actions_verify(const mp_pipeline *p, const mp_action *actions, const int64_t *starts,
                             mp_error *err) {
-    uint8_t *events = new_array(mp_pipeline_passes(p), sizeof *events); /* By index_of. */
+    uint8_t *events = mp_new_array(mp_pipeline_passes(p), sizeof *events); /* By index_of. */
     mp_status status = events ? MP_OK : no_memory(err);
     for (int64_t rank = 0; !status && rank < p->ranks; rank++) {
         int64_t count = starts[rank + 1] - starts[rank];

@@ -37,9 +37,7 @@ static inline double smaller(double a, double b) {
 }
 
 /* Zeroed. Never asks for no bytes, so NULL always means failure. */
-static inline void *new_array(int64_t count, size_t item_nbytes) {
-    return calloc((size_t)most(count, 1), item_nbytes);
-}
+void *mp_new_array(int64_t count, size_t item_nbytes);
 
 static inline mp_status no_memory(mp_error *err) {
     return mp_fail(err, MP_NO_MEMORY, "There is no memory for the schedule.");

@@ -58,9 +58,9 @@ static void write_lists(const mp_pipeline *p, const mp_pass *orders, const finis
 mp_status mp_orders_lower(const mp_pipeline *p, const mp_pass *orders, const mp_cost *costs,
                           mp_action *actions, int64_t *starts, mp_error *err) {
     int64_t passes = mp_pipeline_passes(p);
-    int32_t *sequence = new_array(passes, sizeof *sequence);
-    mp_interval *times = new_array(passes, sizeof *times);
-    finish *line = new_array(passes, sizeof *line);
+    int32_t *sequence = mp_new_array(passes, sizeof *sequence);
+    mp_interval *times = mp_new_array(passes, sizeof *times);
+    finish *line = mp_new_array(passes, sizeof *line);
     mp_status status = sequence && times && line ? mp_costs_check(p, costs, err) : no_memory(err);
     if (!status) status = mp_orders_sequence(p, orders, sequence, err);
     if (!status) status = mp_orders_time(p, orders, sequence, costs, times, err);

@@ -32,7 +32,7 @@ static mp_status check_passes(const mp_pipeline *p, int64_t rank, const mp_pass 
 /* With `starts` NULL, every order has the right length. */
 static mp_status check_orders(const mp_pipeline *p, const mp_pass *orders, const int64_t *starts,
                               mp_error *err) {
-    bool *seen = new_array(mp_pipeline_passes(p), sizeof *seen);
+    bool *seen = mp_new_array(mp_pipeline_passes(p), sizeof *seen);
     mp_status status = seen ? MP_OK : no_memory(err);
     for (int64_t rank = 0; !status && rank < p->ranks; rank++) {
         int64_t start = starts ? starts[rank] : rank * order_length(p);
@@ -116,8 +116,8 @@ static mp_status find_sequence(const mp_pipeline *p, const mp_pass *orders, int3
     int64_t passes = mp_pipeline_passes(p);
     walk w = {.pipeline = p,
               .orders = orders,
-              .done = new_array(passes, sizeof *w.done),
-              .progress = new_array(p->ranks, sizeof *w.progress)};
+              .done = mp_new_array(passes, sizeof *w.done),
+              .progress = mp_new_array(p->ranks, sizeof *w.progress)};
     mp_status status = MP_OK;
     if (!mp_worklist_init(&w.ready, p->ranks) || !w.done || !w.progress)
         status = no_memory(err);
@@ -137,7 +137,7 @@ mp_status mp_orders_sequence(const mp_pipeline *p, const mp_pass *orders, int32_
 
 mp_status mp_orders_verify(const mp_pipeline *p, const mp_pass *orders, const int64_t *starts,
                            mp_error *err) {
-    int32_t *sequence = new_array(mp_pipeline_passes(p), sizeof *sequence);
+    int32_t *sequence = mp_new_array(mp_pipeline_passes(p), sizeof *sequence);
     mp_status status = sequence ? check_orders(p, orders, starts, err) : no_memory(err);
     if (!status) status = find_sequence(p, orders + starts[0], sequence, err);
     free(sequence);

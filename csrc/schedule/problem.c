@@ -27,8 +27,8 @@ static lane lane_for(const problem *pr, int phase, int64_t stage, const mp_cost 
 bool mp_problem_init(problem *pr, const mp_pipeline *p, const mp_cost *costs,
                      const double *limits) {
     int64_t stages = stage_count(p), count = stages * p->phases;
-    *pr = (problem){*p, count, new_array(count + 1, sizeof(lane)),
-                    new_array(p->ranks, sizeof(double))};
+    *pr = (problem){*p, count, mp_new_array(count + 1, sizeof(lane)),
+                    mp_new_array(p->ranks, sizeof(double))};
     if (!pr->lanes || !pr->limits) return false;
     for (int64_t rank = 0; rank < p->ranks; rank++)
         pr->limits[rank] = limits[rank] * (1 + ROUNDING);

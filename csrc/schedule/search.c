@@ -162,9 +162,9 @@ static bool one_fits(const problem *pr) {
 
 static bool search_init(search *s, const mp_pipeline *p, const mp_cost *costs,
                         const double *limits) {
-    *s = (search){.plan = new_array(mp_pipeline_passes(p), sizeof *s->plan),
-                  .best = new_array(mp_pipeline_passes(p), sizeof *s->best),
-                  .windows = new_array(stage_count(p), sizeof *s->windows),
+    *s = (search){.plan = mp_new_array(mp_pipeline_passes(p), sizeof *s->plan),
+                  .best = mp_new_array(mp_pipeline_passes(p), sizeof *s->best),
+                  .windows = mp_new_array(stage_count(p), sizeof *s->windows),
                   .makespan = INFINITY};
     return s->plan && s->best && s->windows && mp_problem_init(&s->problem, p, costs, limits) &&
            mp_timeline_init(&s->times[ONWARD], &s->problem) &&

@@ -26,7 +26,7 @@ mp_status mp_costs_check(const mp_pipeline *p, const mp_cost *costs, mp_error *e
 mp_status mp_orders_time(const mp_pipeline *p, const mp_pass *orders, const int32_t *sequence,
                          const mp_cost *costs, mp_interval *times, mp_error *err) {
     int64_t passes = mp_pipeline_passes(p), length = order_length(p);
-    double *ends = new_array(passes, sizeof *ends); /* By index_of. */
+    double *ends = mp_new_array(passes, sizeof *ends); /* By index_of. */
     if (!ends) return no_memory(err);
     for (int64_t i = 0; i < passes; i++) {
         int64_t at = sequence[i], rank = at / length;
@@ -44,23 +44,35 @@ mp_status mp_orders_time(const mp_pipeline *p, const mp_pass *orders, const int3
     return MP_OK;
 }
 
+/* A sum that keeps what rounding drops (Knuth's TwoSum), or a long step's peak would drift. */
+typedef struct {
+    double value, dropped;
+} exact_sum;
+
+static void add(exact_sum *sum, double term) {
+    double total = sum->value + term, taken = total - sum->value;
+    sum->dropped += (sum->value - (total - taken)) + (term - taken);
+    sum->value = total;
+}
+
 static double peak_memory(const mp_pipeline *p, int64_t rank, const mp_pass *order,
                           const mp_cost *costs) {
-    double held = 0, peak = 0;
+    exact_sum held = {0};
+    double peak = 0;
     for (int64_t i = 0; i < order_length(p); i++) {
         task t = task_of(p, rank, &order[i]);
         const double *change = costs[t.stage].memory;
-        if (p->phases == MP_EVALUATE) held = 0; /* Nothing is kept for a backward pass. */
-        held += change[t.phase];
-        if (t.phase == B && p->phases == MP_WHOLE_BACKWARD) held += change[W];
-        peak = larger(peak, held);
+        if (p->phases == MP_EVALUATE) held = (exact_sum){0}; /* Nothing is kept. */
+        add(&held, change[t.phase]);
+        if (t.phase == B && p->phases == MP_WHOLE_BACKWARD) add(&held, change[W]);
+        peak = larger(peak, held.value + held.dropped);
     }
     return peak;
 }
 
 mp_status mp_orders_simulate(const mp_pipeline *p, const mp_pass *orders, const mp_cost *costs,
                              mp_interval *times, double *peaks, mp_error *err) {
-    int32_t *sequence = new_array(mp_pipeline_passes(p), sizeof *sequence);
+    int32_t *sequence = mp_new_array(mp_pipeline_passes(p), sizeof *sequence);
     mp_status status = sequence ? mp_costs_check(p, costs, err) : no_memory(err);
     if (!status) status = mp_orders_sequence(p, orders, sequence, err);
     if (!status) status = mp_orders_time(p, orders, sequence, costs, times, err);

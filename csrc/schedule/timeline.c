@@ -5,13 +5,13 @@
 
 bool mp_timeline_init(timeline *t, const problem *pr) {
     int64_t ranks = pr->pipeline.ranks, lanes = pr->lane_count + 1;
-    *t = (timeline){.done = new_array(lanes, sizeof *t->done),
-                    .ends = new_array(lanes * pr->pipeline.microbatches, sizeof *t->ends),
-                    .length = new_array(ranks, sizeof *t->length),
-                    .clock = new_array(ranks, sizeof *t->clock),
-                    .held = new_array(ranks, sizeof *t->held),
-                    .due = new_array(ranks, sizeof *t->due),
-                    .earliest = new_array(2 * ranks, sizeof *t->earliest)};
+    *t = (timeline){.done = mp_new_array(lanes, sizeof *t->done),
+                    .ends = mp_new_array(lanes * pr->pipeline.microbatches, sizeof *t->ends),
+                    .length = mp_new_array(ranks, sizeof *t->length),
+                    .clock = mp_new_array(ranks, sizeof *t->clock),
+                    .held = mp_new_array(ranks, sizeof *t->held),
+                    .due = mp_new_array(ranks, sizeof *t->due),
+                    .earliest = mp_new_array(2 * ranks, sizeof *t->earliest)};
     return t->done && t->ends && t->length && t->clock && t->held && t->due && t->earliest;
 }
 
