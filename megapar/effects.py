@@ -61,7 +61,7 @@ def _restoring(namespaces: Iterable[dict[str, Any]], is_thorough: bool) -> Itera
 def _remember(
     value: Any, undo: list[Callable[[], object]], seen: set[int], is_thorough: bool
 ) -> None:
-    if id(value) in seen or isinstance(value, nn.Parameter):
+    if id(value) in seen:
         return
     seen.add(id(value))
     if isinstance(value, list):
@@ -82,7 +82,8 @@ def _remember(
 
 
 def _is_writable(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.layout == torch.strided and 0 not in value.stride()
+    is_state = isinstance(value, Tensor) and not isinstance(value, nn.Parameter)
+    return is_state and value.layout == torch.strided and 0 not in value.stride()
 
 
 def _put_back(tensor: Tensor, copy: Tensor, may_wait: bool) -> None:

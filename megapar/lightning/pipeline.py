@@ -12,6 +12,7 @@ from megapar.errors import ConfigError, suggestion
 from megapar.layers import Dealing
 from megapar.lightning.base import BaseStrategy
 from megapar.pipeline.options import PipelineOptions, reconcile
+from megapar.schedule import Schedule
 
 _BACKEND = "pipeline_model_parallel_comm_backend"
 _DEALING = (
@@ -52,6 +53,11 @@ class PipelineHooks(BaseStrategy):
             _say_that_nothing_is_cut(given)
             options = PipelineOptions(options.blocks)
         self._use_pipeline(options)
+
+    @property
+    def schedule(self) -> Schedule | None:
+        """The schedule of the latest training batch: under "auto", the one that was found."""
+        return self._fit.engine.executor.schedule if self._fit else None
 
     def setup(self, trainer: Trainer) -> None:
         options = self._options.cuts.pipeline

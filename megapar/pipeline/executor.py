@@ -1,5 +1,6 @@
 """Running a step's microbatches through this rank's stages, under the schedule for their number."""
 
+import warnings
 from collections.abc import Hashable, Sequence
 from contextlib import nullcontext
 from functools import lru_cache
@@ -67,6 +68,8 @@ class Executor:
         actions = Actions(self._worker, self._link, step, microbatches, seeds, shapes, backward)
         collecting: Any = nullcontext()
         if backward:
+            if self.schedule is None:
+                self._check_first(schedule)
             self.schedule, splits = schedule, schedule.splits_backward
             spare_nbytes = _PUT_OFF_NBYTES if self._worker.own[0].number and not splits else 0
             collecting = backward.sink.collecting(order, backward.closes, splits, spare_nbytes)
@@ -111,6 +114,16 @@ class Executor:
         link.flush()
         is_ours = not isinstance(error, EarlierStageFailed)
         return output if self.is_last else None, error if is_ours else None
+
+    def _check_first(self, schedule: Schedule) -> None:
+        own = self._options.schedule
+        if isinstance(own, Schedule) and own is not schedule and self._groups.rank == 0:
+            warnings.warn(
+                f"pipeline_schedule is for {own.microbatches} microbatches, but the first batch "
+                f"has {schedule.microbatches}, so it is adapted to that number. To run it as it "
+                f"is, make batch_size {own.microbatches} times micro_batch_size.",
+                stacklevel=2,
+            )
 
     def _make_plan(self, microbatches: int, trains: bool) -> _Plan:
         if not trains:
