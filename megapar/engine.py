@@ -17,6 +17,7 @@ from megapar.model import ModelShare
 from megapar.optim.sharded import ShardedOptimizer
 from megapar.pipeline.executor import Backward, Executor, Result, Step
 from megapar.probe import Probe
+from megapar.schedule import Schedule
 
 LossWeight = Callable[[Any], Tensor | float]
 
@@ -91,6 +92,11 @@ class Engine:
             restore, self._restore = self._restore, None
             restore(self._sharded)
         return self._sharded
+
+    @property
+    def schedule(self) -> Schedule | None:
+        """The schedule of the latest training batch."""
+        return self._executor.schedule
 
     def restore_optimizer(self, restore: Callable[[ShardedOptimizer], None]) -> None:
         """Call `restore` as soon as the optimizer is laid out."""

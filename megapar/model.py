@@ -22,6 +22,7 @@ from megapar.pipeline.stage import Pipeline
 from megapar.placement import Piece, Placement, Table
 from megapar.sharding.settings import Sharding
 from megapar.sharding.weights import Weights
+from megapar.recompute import Recompute, recomputing
 
 _ATTRIBUTE = "_megapar_share"
 _RECORDER = "_megapar_recorder"
@@ -42,6 +43,7 @@ class Cuts:
     tp_plan: Mapping[str, str] | None = None
     pipeline: PipelineOptions = field(default_factory=PipelineOptions)
     sharding: Sharding = field(default_factory=Sharding, compare=False)
+    recompute: Recompute = field(default_factory=Recompute, compare=False)
 
 
 class ModelShare:
@@ -65,6 +67,8 @@ class ModelShare:
             self.pipeline = Pipeline(module, cuts.pipeline, groups.pp, groups.device)
         elif cuts.pipeline.blocks is not None:
             find_blocks(module, cuts.pipeline.blocks)
+        if cuts.recompute.recompute_granularity:
+            cuts.recompute.check(find_blocks(module, cuts.pipeline.blocks)[1])
 
         # Nothing is refused from here on, so a refused model is still whole.
         self.is_settled = self.pipeline is None
@@ -117,6 +121,16 @@ class ModelShare:
             return 0
         chunks = {self._chunk_of(name) for name in record.names}
         return chunks.pop() if len(chunks) == 1 else None
+
+    def recomputing(self) -> AbstractContextManager[None]:
+        """Have the blocks recompute what `cuts` says. Enter it after any other change of layers."""
+        if not self.cuts.recompute.recompute_granularity:
+            return nullcontext()
+        blocks = find_blocks(self.module, self.cuts.pipeline.blocks)[1]
+        chunks = self.pipeline.chunks if self.pipeline else [range(len(blocks))]
+        own = [[blocks[index] for index in chunk] for chunk in chunks]
+        self.weights.recompute_together(run for c in own for run in self.cuts.recompute.runs(c))
+        return recomputing(own, self.cuts.recompute, among=blocks)
 
     def holds(self, record: Placement) -> bool:
         return self.groups.pp.index in record.stages

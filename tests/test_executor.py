@@ -6,7 +6,7 @@ import weakref
 import lightning as L
 import pytest
 import torch
-from lightning.pytorch.callbacks import BasePredictionWriter
+from lightning.pytorch.callbacks import BasePredictionWriter, LambdaCallback
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -139,7 +139,9 @@ def effects_before_the_blocks(layout):
         model = seeded(lambda: Lit(Counting()))
         with warnings.catch_warnings(action="ignore"):
             history = fit(layout, model, layout.loader(ROWS[:6], 6), options)
-        found.append((model.net.calls, model.net.seen, history.weights["net.stem.running_mean"]))
+        found.append(
+            (model.net.calls, model.net.seen, history.weights.get("net.stem.running_mean"))
+        )
     return found
 
 
@@ -180,7 +182,23 @@ def own_schedule_for_other_batches(layout):
     return [str(w.message) for w in caught if "microbatches" in str(w.message)]
 
 
+def recomputed(layout):
+    """How often this rank's layers run in a step, and what a block logs."""
+    found = []
+    for options in {}, {"recompute_granularity": "full"}:
+        model, calls = seeded(), []
+        for block in model.net.blocks:
+            block.up.register_forward_hook(lambda *_, calls=calls: calls.append(1))
+            block.up.register_forward_hook(lambda *_, m=model: m.log("runs", 1.0, reduce_fx="sum"))
+        start = LambdaCallback(on_train_batch_start=lambda *_, calls=calls: calls.clear())
+        trainer = layout.trainer(IN_A_V | options, callbacks=[start])
+        trainer.fit(model, layout.loader(ROWS[:16], 8))
+        found.append((len(calls), float(trainer.callback_metrics["runs"])))
+    return found
+
+
 JOBS = [
+    recomputed,
     changing_shapes,
     surprising_shapes,
     in_bf16,
@@ -225,6 +243,12 @@ def test_the_pipeline_may_have_its_own_backend():
     history.assert_equals(reference(seeded(), batches_of(ROWS, 8)))
     assert sends >= len(ROWS)
     assert len(said) == 1 and "does not apply on cpu" in said[0]
+
+
+def test_recomputation_runs_each_layer_once_more_and_logs_nothing():
+    for (calls, logged), again in ran(recomputed):
+        assert calls == 2 * 4
+        assert again == (2 * calls, logged)
 
 
 def test_activations_are_freed_once_sent():
@@ -304,7 +328,9 @@ def test_validate_test_and_predict(schedule):
     expected = [model.predict_step(batch, 0) for batch in batches]
     steps = batches_of(ROWS[:13], 10)  # Both replicas' batches together.
     loss = sum(model.loss(batch).item() * len(batch["tokens"]) for batch in steps) / 13
-    for replica, predictions, indices, metrics in each(Layout(2, 2, 2), evaluate, ["1f1b", "zbv"])[schedule]:
+    for replica, predictions, indices, metrics in each(Layout(2, 2, 2), evaluate, ["1f1b", "zbv"])[
+        schedule
+    ]:
         assert indices == [[[0, 1, 2, 3, 4], [10, 11, 12]], [[5, 6, 7, 8, 9], []]][replica]
         for found, wanted in zip(predictions, expected[replica::2], strict=False):
             assert found.pop("words") == wanted["words"]

@@ -61,12 +61,35 @@ SCHEDULES = {
     "zbv": {"pipeline_schedule": "zbv"},
     "dualpipev": {"pipeline_schedule": "dualpipev"},
 }
-# Strategy arguments by name.
-FEATURES = SCHEDULES | {
-    "own": {"pipeline_schedule": megapar.Schedule.from_orders(OWN)},
-    **MODES,
-    "layerzero-of-4": layerzero(zero3_size=4),  # With tp2, that is two replicas.
+RECOMPUTATION = {
+    "full": {"recompute_granularity": "full"},
+    "runs-of-2": {
+        "recompute_granularity": "full",
+        "recompute_method": "uniform",
+        "recompute_num_layers": 2,
+    },
+    "first-block": {
+        "recompute_granularity": "full",
+        "recompute_method": "block",
+        "recompute_num_layers": 1,
+    },
+    "selective": {
+        "recompute_granularity": "selective",
+        "recompute_modules": ["core_attn", "layernorm"],
+    },
 }
+# Strategy arguments by name.
+FEATURES = (
+    SCHEDULES
+    | RECOMPUTATION
+    | MODES
+    | {
+        "layerzero-of-4": layerzero(zero3_size=4),  # With tp2, that is two replicas.
+        "auto": {"pipeline_schedule": "auto"},
+        "searched": {"pipeline_schedule": megapar.Schedule.search(2, 6, chunks=2)},
+        "own": {"pipeline_schedule": megapar.Schedule.from_orders(OWN)},
+    }
+)
 
 
 class Row(NamedTuple):
@@ -90,14 +113,19 @@ def rows(layouts, transports, cases, *features):
 MATRIX = [
     *rows([Layout()], ["megapar"], CASES),
     *rows(LAYOUTS, TRANSPORTS, CASES),
-    *rows([Layout(pp=2)], TRANSPORTS, [TIED_GPT2], [*SCHEDULES, "own"]),
+    *rows([Layout(pp=2)], TRANSPORTS, [TIED_GPT2], [*SCHEDULES, "own", "searched"]),
+    *rows(
+        [Layout(pp=2)], ["megapar"], [PLAIN], SCHEDULES, ["runs-of-2", "first-block", "selective"]
+    ),
+    *rows([Layout(), Layout(tp=2)], ["megapar"], [TIED_LLAMA], RECOMPUTATION),
     *rows([Layout(pp=4)], ["strict"], [DEEP], SCHEDULES),
-    *rows([Layout(2, 2, 2)], ["strict"], [TIED_LLAMA], SCHEDULES),
+    *rows([Layout(2, 2, 2)], ["strict"], [TIED_LLAMA], [*SCHEDULES, "auto", "searched"], ["full"]),
     *rows([Layout(dp=2)], TRANSPORTS, [TIED_GPT2], MODES),
     *rows([Layout(dp=3)], ["megapar"], [PLAIN], ["overlapped", "optim_grads_params"]),
     *rows([Layout(tp=2, dp=2)], ["strict"], [PLAIN], [*list(MODES)[:-1], "layerzero-of-4"]),
-    *rows([Layout(pp=2, dp=2)], ["strict"], [TIED_GPT2], MODES, ["1f1b", "zero-bubble"]),
+    *rows([Layout(pp=2, dp=2)], ["strict"], [TIED_GPT2], MODES, ["1f1b", "zero-bubble"], ["full"]),
     *rows([Layout(pp=2, dp=2)], ["strict"], [PLAIN], ["prefetched", "optim"], ["zbv", "own"]),
+    *rows([Layout(pp=2, dp=2)], ["strict"], [PLAIN], ["prefetched"], ["runs-of-2", "selective"]),
     *rows([Layout(2, 2, 2)], ["strict"], [TIED_LLAMA], ["prefetched", "layerzero-of-4"], ["zbv"]),
 ]
 # The rows of one layout and transport are run by one job.

@@ -1,7 +1,7 @@
 """The strategy's arguments for the pipeline and for recomputation."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any
 
 import torch.distributed as dist
@@ -12,6 +12,7 @@ from megapar.errors import ConfigError, suggestion
 from megapar.layers import Dealing
 from megapar.lightning.base import BaseStrategy
 from megapar.pipeline.options import PipelineOptions, reconcile
+from megapar.recompute import Recompute
 from megapar.schedule import Schedule
 
 _BACKEND = "pipeline_model_parallel_comm_backend"
@@ -30,10 +31,11 @@ _RUNNING = (
     "pipeline_dtype",
     _BACKEND,
 )
+_RECOMPUTING = tuple(each.name for each in fields(Recompute))
 
 
 class PipelineHooks(BaseStrategy):
-    _ARGUMENTS = (*_DEALING, *_RUNNING, "pipeline_blocks")
+    _ARGUMENTS = (*_DEALING, *_RUNNING, *_RECOMPUTING, "pipeline_blocks")
 
     def _configure(self, given: Mapping[str, Any]) -> None:
         super()._configure(given)
@@ -52,12 +54,14 @@ class PipelineHooks(BaseStrategy):
         if ranks == 1:
             _say_that_nothing_is_cut(given)
             options = PipelineOptions(options.blocks)
-        self._use_pipeline(options)
+        recompute = Recompute(**{name: given[name] for name in _RECOMPUTING})
+        cuts = replace(self._options.cuts, pipeline=options, recompute=recompute)
+        self._options = replace(self._options, cuts=cuts)
 
     @property
     def schedule(self) -> Schedule | None:
         """The schedule of the latest training batch: under "auto", the one that was found."""
-        return self._fit.engine.executor.schedule if self._fit else None
+        return self._fit.engine.schedule if self._fit else None
 
     def setup(self, trainer: Trainer) -> None:
         options = self._options.cuts.pipeline

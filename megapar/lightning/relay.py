@@ -27,6 +27,7 @@ from megapar.errors import ConfigError
 from megapar.lightning import internals, outputs
 from megapar.nn.logits import SplitLogits
 from megapar.pipeline.executor import Result
+from megapar.recompute import is_replaying
 
 # The `sync_dist_group` of merged values, for which the strategy's `reduce` has nothing to do.
 ALREADY_REDUCED = "already reduced"
@@ -123,6 +124,8 @@ class Relay:
             del vars(self._module)["log"]
 
     def _log(self, name: str, value: Any, *args: Any, **options: Any) -> None:
+        if is_replaying():
+            return
         options |= zip(_LOG_OPTIONS, args, strict=False)
         batch_size, how = options.get("batch_size"), options.pop("reduce_fx", "mean")
         kept = tuple(sorted(item for item in options.items() if item[0] not in _OURS_TO_SET))

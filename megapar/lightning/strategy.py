@@ -1,6 +1,6 @@
 """`MegatronStrategy`: its arguments. Each base class has one subject's share of the hooks."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -41,6 +41,8 @@ class MegatronStrategy(CheckpointHooks, OptimizerHooks, ShardingHooks, PipelineH
         pipeline_schedule: "1f1b", "gpipe", "interleaved", "zero-bubble", "zbv", "dualpipev", "auto"
             or a `Schedule`. By default 1F1B, interleaved if there are virtual stages.
         pipeline_memory_limit: The activations that "auto" may hold, as a multiple of 1F1B's.
+        recompute_granularity: "full" or "selective", to make activations again in the backward pass
+            and not keep them. The other `recompute_` arguments say which, as in Megatron.
         process_group_backend: By default "megapar" on CPUs and "nccl" on GPUs.
         timeout: How long a rank waits for the others before it gives up.
     """
@@ -106,6 +108,10 @@ class MegatronStrategy(CheckpointHooks, OptimizerHooks, ShardingHooks, PipelineH
         sequence_dim: int = 1,
         pipeline_schedule: str | Schedule | None = None,
         pipeline_memory_limit: float | None = None,
+        recompute_granularity: str | None = None,
+        recompute_method: str | None = None,
+        recompute_num_layers: int | None = None,
+        recompute_modules: Sequence[str] | None = None,
         layerzero: object = None,
         process_group_backend: str | None = None,
         timeout: timedelta = timedelta(minutes=30),

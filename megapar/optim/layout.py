@@ -46,6 +46,7 @@ class Layout:
         self._lay_out()
         self._attached = ExitStack()
         self._attached.enter_context(fused_layers(share.module))
+        self._attached.enter_context(share.recomputing())
 
     def counts(self, record: Placement) -> bool:
         """Whether this rank's segment of `record` is the copy that counts in norms and files."""

@@ -55,9 +55,8 @@ def _likeliest(model: nn.Module, lists: dict[str, nn.ModuleList | nn.Sequential]
 
     if not lists:
         raise ConfigError(
-            f"A pipeline divides a list of blocks, and {type(model).__name__} has no "
-            "nn.ModuleList or nn.Sequential. Put its layers in one, or use "
-            "pipeline_model_parallel_size=1."
+            f"Pipelines and recomputation work on a list of blocks, and {type(model).__name__} has "
+            "no nn.ModuleList or nn.Sequential. Put its layers in one, or do without them."
         )
     # Lists inside the members of a list, such as each block's MLP, are not candidates.
     inner = tuple(f"{path}." for path in lists if len(set(map(type, lists[path]))) == 1)

@@ -136,7 +136,7 @@ def each(layout, function, names):
     """Return {name: [each rank's `function(layout, name)`]}, from one job that is run once."""
     outcome = _job(layout, function, tuple(names))
     if isinstance(outcome, Exception):
-        raise outcome
+        raise outcome.with_traceback(None)
     return outcome
 
 
