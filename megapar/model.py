@@ -20,9 +20,9 @@ from megapar.pipeline.blocks import find_blocks
 from megapar.pipeline.options import PipelineOptions
 from megapar.pipeline.stage import Pipeline
 from megapar.placement import Piece, Placement, Table
+from megapar.recompute import Recompute, recomputing
 from megapar.sharding.settings import Sharding
 from megapar.sharding.weights import Weights
-from megapar.recompute import Recompute, recomputing
 
 _ATTRIBUTE = "_megapar_share"
 _RECORDER = "_megapar_recorder"
