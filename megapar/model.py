@@ -1,7 +1,7 @@
 """This rank's share of a model: the user's own module, cut in place."""
 
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
