@@ -45,12 +45,9 @@ def _state_key(state: str, record: Placement) -> str:
 
 def sharded_state_dict(share: ModelShare) -> dict[str, Shards]:
     """Return an entry for each name of the whole model, which `on_save_checkpoint` may delete."""
-    groups, entries = share.groups, {}
+    entries = {}
     for record in share.table:
-        # Replicas take turns at weights. Buffers may differ between them: as in DDP, 0's count.
-        replica = record.index % groups.dp.size if share.table.of(record.tensor) else 0
-        writes = share.is_original(record) and groups.dp.index == replica
-        pieces = record.pieces(groups.tp.index) if writes else []
+        pieces = share.pieces_to_save(record)
         entries[record] = Shards(record.name, [_sharded(record.name, record, p) for p in pieces])
     return {name: entries[record] for name, record in share.table.named.items()}
 
@@ -91,7 +88,7 @@ def save(contents: Mapping[str, Any], path: Any, engine: Engine, trained: Engine
         pieces += [
             _sharded(_state_key(state, record), record, piece)
             for state, record, piece in trained.optimizer.state_pieces()
-            if trained.share.is_original(record)
+            if trained.optimizer.layout.counts(record)
         ]
     for section in ("hyper_parameters", "datamodule_hyper_parameters"):
         if section in common:
@@ -127,7 +124,7 @@ class Restorer:
         self._keys: dict[str, str] = self.contents[SECTION]["keys"]
 
     def load_weights(self, added: Mapping[str, Any], strict: bool) -> None:
-        table, tp_rank = self._share.table, self._share.groups.tp.index
+        table = self._share.table
         missing = [record.name for record in table if self._key(record) is None]
         unexpected = [name for name in self._keys if name not in table.named]
         if strict and (missing or unexpected):
@@ -144,8 +141,8 @@ class Restorer:
             [
                 _sharded(key, record, piece)
                 for record in table
-                if (key := self._key(record)) and (self._share.holds(record) or record.everywhere)
-                for piece in record.pieces(tp_rank)
+                if (key := self._key(record))
+                for piece in self._share.pieces_to_load(record)
             ]
         )
 
