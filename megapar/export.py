@@ -13,7 +13,9 @@ from megapar.placement import Piece, Placement
 _ELEMENTS_AT_ONCE = 1 << 24
 
 
-def assemble(pieces: Mapping[Placement, list[Piece]], ranks: Group) -> dict[Placement, Tensor]:
+def assemble(
+    pieces: Mapping[Placement, list[Piece]], ranks: Group, at_least_fp32: bool = False
+) -> dict[Placement, Tensor]:
     """Return whole CPU tensors on the first of `ranks`, and {} on the others.
 
     All must call with the same records, and between them give each element once.
@@ -26,6 +28,7 @@ def assemble(pieces: Mapping[Placement, list[Piece]], ranks: Group) -> dict[Plac
             for record, boxes in zip(records, theirs, strict=True):
                 if record not in wholes:
                     dtype = record.tensor.dtype
+                    dtype = torch.promote_types(dtype, torch.float32) if at_least_fp32 else dtype
                     wholes[record] = torch.empty(record.shape, dtype=dtype, device="cpu")
                 for data, offset in boxes:
                     box = (slice(at, at + n) for at, n in zip(offset, data.shape, strict=True))

@@ -29,7 +29,7 @@ class Rule(NamedTuple):
 
 def whole_number(least: int) -> Rule:
     return Rule(
-        lambda value: _is_number(value) and isinstance(value, Integral) and value >= least,
+        lambda value: _is_number(value) and isinstance(value, Integral) and int(value) >= least,
         f"a whole number of at least {least}",
     )
 

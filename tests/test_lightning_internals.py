@@ -1,5 +1,7 @@
 """The undocumented names of Lightning that we use still mean what they did."""
 
+from unittest import mock
+
 import lightning as L
 import torch
 from torch.utils.data import DataLoader
@@ -107,3 +109,22 @@ def test_swap_sampler_injection():
 def test_own_attributes():
     ours = set(vars(Watcher())) - internals.own_attributes()
     assert ours == {"positions", "sources", "hooks", "closes", "_buffers"}
+
+
+def test_log_for_step():
+    class Logs(Watcher):
+        def optimizer_step(self, epoch, batch_idx, *rest):
+            self.log("own", 1.0)
+            super().optimizer_step(epoch, batch_idx, *rest)
+            internals.log_for_step(self, {"norm": None if batch_idx else torch.ones(())})
+
+        def on_before_optimizer_step(self, optimizer):
+            self.log("between", 1.0)
+
+    logger = mock.Mock(spec=L.pytorch.loggers.Logger, save_dir=None)
+    quiet = {"enable_checkpointing": False, "enable_progress_bar": False}
+    L.Trainer(accelerator="cpu", max_epochs=1, logger=logger, log_every_n_steps=1, **quiet).fit(
+        Logs(), loader(2)
+    )
+    rows = [set(call.kwargs["metrics"]) - {"epoch"} for call in logger.log_metrics.call_args_list]
+    assert rows == [{"own", "between", "norm"}, {"own", "between"}]

@@ -167,7 +167,15 @@ class ClipsByHand(Lit):
 
 class SkipsSteps(Lit):
     def on_before_optimizer_step(self, optimizer):
-        optimizer.zero_grad()
+        if self.global_rank == self.trainer.world_size - 1:  # The others must follow.
+            optimizer.zero_grad()
+
+
+class DropsTheHead(Lit):
+    """What is dropped before clipping must not count in the norm."""
+
+    def on_before_optimizer_step(self, optimizer):
+        self.net.head.weight.grad = None
 
 
 class Thaws(L.Callback):
@@ -185,6 +193,7 @@ def touch_gradients(layout):
 
     return {
         "clipped": run(ClipsByHand) if layout.ranks == 1 else refusal(run, ClipsByHand),
+        "dropped": run(DropsTheHead, gradient_clip_val=0.1).weights,
         "skipped": run(SkipsSteps).weights,
         "thawed": refusal(run, Lit, frozen=True, callbacks=[Thaws()]),
     }
@@ -196,6 +205,10 @@ def test_user_code_that_touches_gradients_works_or_is_refused(layout):
     torch.manual_seed(0)
     model = Lit(Net())
     torch.testing.assert_close(found["skipped"], dict(model.state_dict()), atol=0, rtol=0)
+    headless = copy.deepcopy(model)
+    headless.net.head.requires_grad_(False)
+    expected = reference(headless, batches_of(ROWS[:12], 6), clip=0.1)
+    torch.testing.assert_close(found["dropped"], expected.weights)
     assert "'net.head.weight' became trainable" in found["thawed"]
     if layout.ranks == 1:
         found["clipped"].assert_equals(reference(model, batches_of(ROWS[:12], 6), clip=0.5))

@@ -3,10 +3,12 @@
 tests/test_lightning_internals.py fails, naming the function, when one of them changes.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.overrides.distributed import _IndexBatchSamplerWrapper
+from torch import Tensor
 from torch.optim import Optimizer
 
 
@@ -76,3 +78,21 @@ def untrack_indices(batch_sampler: Any) -> tuple[Any, list[list[int]] | None]:
 def own_attributes() -> set[str]:
     """Return the attributes that Lightning and torch keep on a module for their own use."""
     return set(vars(LightningModule())) - {"_buffers"}
+
+
+def log_for_step(module: LightningModule, values: Mapping[str, Tensor | None]) -> None:
+    """Log `values` as the hook `backward`, which no user has. None withdraws the last value.
+
+    In an epoch's first batch, a hook that logs again after another loses what it had logged. And
+    loggers get a value at every step, until it is replaced.
+    """
+    was, module._current_fx_name = module._current_fx_name, "backward"
+    results = module.trainer._results
+    try:
+        for name, value in values.items():
+            if value is not None:
+                module.log(name, value, on_step=True, on_epoch=False)
+            elif results is not None and (key := f"backward.{name}") in results:
+                results[key].reset()
+    finally:
+        module._current_fx_name = was

@@ -37,8 +37,9 @@ class GPTModel(LightningModule):
 
     Args:
         config: The model's shape, or a dict of its fields.
-        optim: Given this model, returns what `configure_optimizers` may return. By default AdamW
-            at a rate of 1e-4, with no weight decay on biases and norms.
+        optim: A `MegatronOptimizerModule`, or any function of this model that returns what
+            `configure_optimizers` may. By default AdamW at a rate of 1e-4, with no weight decay
+            on biases and norms.
         tokenizer: Its `vocab_size` is the model's, unless the config has one.
     """
 
@@ -54,7 +55,8 @@ class GPTModel(LightningModule):
         if optim is not None and not callable(optim):
             raise ConfigError(
                 f"optim is of type {type(optim).__name__}, but must be a function of the model, "
-                "such as lambda model: torch.optim.AdamW(model.parameters())."
+                "such as lambda model: torch.optim.AdamW(model.parameters()), or a "
+                "MegatronOptimizerModule."
             )
         if isinstance(config, Mapping):
             check_names(GPTConfig, dict(config))

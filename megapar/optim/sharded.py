@@ -4,7 +4,8 @@ The user's object keeps its parameter groups, so schedulers and monitors work on
 anew at each step. All ranks must make every call here, in the order reduce, clip, step.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,13 +17,19 @@ from megapar.model import ModelShare
 from megapar.optim import kernels
 from megapar.optim.kernels import MASTER
 from megapar.optim.layout import Layout
+from megapar.optim.loss_scale import LossScale, Scaling
+from megapar.optim.own_step import Owned, OwnStep, StepOnShards, StepOnTensors
 from megapar.optim.rules import SGD, rule_of
 from megapar.optim.shard import Segment, Shard
 from megapar.placement import Piece, Placement
 
+_ONLY_FOR_FP16 = Scaling()
+
 
 class ShardedOptimizer:
-    def __init__(self, optimizer: torch.optim.Optimizer, share: ModelShare) -> None:
+    def __init__(
+        self, optimizer: torch.optim.Optimizer, share: ModelShare, scaling: Scaling = _ONLY_FOR_FP16
+    ) -> None:
         self.optimizer, self.rule = optimizer, rule_of(optimizer)
         self._share, self._groups = share, share.groups
         self._group_of = self._trainable()
@@ -30,64 +37,163 @@ class ShardedOptimizer:
         self.layout = Layout(share, self.records)
         self.sink = self.layout.sink
         self.steps = np.zeros(len(share.table.records), np.int64)  # By record, alike on all ranks.
-        self.loss_scale: Tensor | None = None  # On the device. The engine multiplies losses by it.
-        self._grad_scale: Tensor | None = None
+        is_scaled = scaling.always or self.layout.has_fp16
+        self.scaler = LossScale(scaling, self._groups.device) if is_scaled else None
+        self.overflowed = False  # In the step that was reduced last.
+        # The gradient is what the shards hold times this, which the step applies on its way.
+        self._factor: Tensor | None = None
+        self._norm: Tensor | None = None
 
-        self._shards: list[tuple[Shard, dict[str, Tensor]]] = []
-        for shard in self.layout.shards:
-            state = {} if shard.param.dtype == shard.grad.dtype else {MASTER: shard.new_state()}
-            _refresh_masters(shard, state, self.records)
-            self._shards.append((shard, state))
+        self._shards: list[tuple[Shard, dict[str, Tensor]]] = [
+            (shard, {} if shard.param.dtype == shard.grad.dtype else {MASTER: shard.new_state()})
+            for shard in self.layout.shards
+        ]
+        self.refresh_masters()
         self._allocate_state()
+        self._own_step: OwnStep | None = None
+        if self.rule.granularity == "element":
+            self._own_step = StepOnShards(optimizer, self._owned(), self._groups.device)
+        elif self.rule.granularity == "tensor":
+            held = [record for record in self.records if share.holds(record)]
+            self._own_step = StepOnTensors(optimizer, held, self.layout.owners, self._groups)
+
+    @property
+    def loss_scale(self) -> Tensor | None:
+        """What the engine multiplies losses by, on the device."""
+        return self.scaler.on_device if self.scaler else None
 
     def release(self) -> None:
         """Leave the model as plain PyTorch. The state stays, for a last checkpoint."""
         self.layout.release()
 
+    # The gradient.
+
     def reduce(self) -> None:
-        """Sum the gradients over all the ranks that have a term of them."""
+        """Sum the gradients over all the ranks that have a term of them, and unscale them."""
         self._check_parameters()
         self.layout.reduce()
+        self._norm = None
+        if self.scaler:
+            self._factor = self.scaler.on_device.reciprocal().float()
+            # The host must know, since it runs the schedulers. All ranks have the same norm.
+            self.overflowed = not self.norm().isfinite()
 
     def norm(self) -> Tensor:
         """Return the 2-norm of the whole model's gradient, counting each element once."""
-        self._apply_scale()
-        total = torch.zeros((), dtype=torch.float64, device=self._groups.device)
-        for shard, _ in self._shards:
-            counted = [s for s in shard.segments if self.layout.counts(s.record)]
-            total += kernels.sum_squares(shard, counted)
-        return self._groups.world.all_reduce(total).sqrt().float()
+        if self._norm is None:
+            total = torch.zeros((), dtype=torch.float64, device=self._groups.device)
+            for shard, _ in self._shards:
+                counted = [s for s in shard.segments if self.layout.counts(s.record)]
+                total += kernels.sum_squares(shard, counted)
+                if self.scaler:  # A copy adds nothing, unless it alone has overflowed.
+                    copies = [s for s in shard.segments if not self.layout.counts(s.record)]
+                    total += 0 * kernels.sum_squares(shard, copies)
+            norm = self._groups.world.all_reduce(total).sqrt()
+            self._norm = (norm if self._factor is None else norm * self._factor).float()
+        return self._norm
+
+    def forget_norm(self) -> None:
+        """For those who write to the gradient."""
+        self._norm = None
+
+    def count_zeros(self) -> Tensor:
+        """Return how many elements are zero, among the parameters that got a gradient."""
+        total = torch.zeros((), dtype=torch.int64, device=self._groups.device)
+        for shard, segment in self._segments():
+            if self.layout.counts(segment.record) and self.sink.touched[segment.record.index]:
+                gradient = shard.grad[segment.span]
+                total += gradient.numel() - gradient.count_nonzero()
+        return self._groups.world.all_reduce(total)
 
     def clip_by_norm(self, limit: float) -> None:
-        """The factor is applied by `step`, as it passes over the gradients anyway."""
-        self._grad_scale = (limit / (self.norm() + 1e-6)).clamp(max=1.0)
+        norm = self.norm()
+        factor = (limit / (norm + 1e-6)).clamp(max=1.0)
+        self._factor = factor if self._factor is None else factor * self._factor
+        self._norm = norm * factor
 
     def clip_by_value(self, limit: float) -> None:
-        self._apply_scale()
+        self.apply_factor()
         for gradient in self._gradients():
             gradient.clamp_(-limit, limit)
+        self._norm = None
+
+    def apply_factor(self) -> None:
+        """Unscale and clip the shards now, at the cost of a pass over them."""
+        if self._factor is not None:
+            for gradient in self._gradients():
+                gradient.mul_(self._factor)
+            self._factor = None
 
     def discard(self, record: Placement) -> None:
         """Forget this step's gradient of `record`, so that it is not updated."""
         self.layout.discard(record)
+        self._norm = None
+
+    def full_gradients(self) -> dict[str, Tensor]:
+        self.apply_factor()
+        pieces: dict[Placement, list[Piece]] = {record: [] for record in self.records}
+        for shard, segment in self._segments():
+            if self.layout.counts(segment.record):
+                pieces[segment.record] += shard.pieces(segment, shard.grad[segment.span])
+        touched = {record: own for record, own in pieces.items() if self.sink.touched[record.index]}
+        wholes = assemble(touched, self._groups.host_world, at_least_fp32=True)
+        return {record.name: whole for record, whole in wholes.items()}
+
+    # The step.
 
     def step(self) -> None:
         """Update the parameters that got a gradient. As in torch, the others do not even decay."""
+        if self.layout.checks_finite and not self.scaler and not self.norm().isfinite():
+            raise FloatingPointError(
+                f"The gradient of step {self.steps.max(initial=0) + 1} has the norm "
+                f"{self.norm().item()}, so the run stops with the weights as they were. Look at "
+                "the data and the learning rate; to train on regardless, pass "
+                "ddp=DistributedDataParallelConfig(check_for_nan_in_grad=False)."
+            )
+        self.refresh_masters(self.layout.reclaim())
+        if self.overflowed:
+            for gradient in self._gradients():
+                gradient.zero_()
+        else:
+            self.steps += self.sink.touched
+            self._run_own_step(self._own_step) if self._own_step else self._run_kernel()
+        self.layout.publish()
+        self._factor = self._norm = None
+        if self.scaler:
+            self.scaler.update(self.overflowed)
+
+    def _run_kernel(self) -> None:
         touched, settings = self.sink.touched, self.optimizer.param_groups
-        self.steps += touched
         steps = self.steps.tolist()
         self._allocate_state()
-        rebound = self.layout.reclaim()
         for shard, state in self._shards:
-            _refresh_masters(shard, state, rebound)
             work = [
                 (s, self.rule.hyper(settings[self._group_of[s.record]], steps[s.record.index]))
                 for s in shard.segments
                 if touched[s.record.index]
             ]
-            kernels.step(self.rule, shard, state, work, self._grad_scale)
-        self.layout.publish()
-        self._grad_scale = None
+            kernels.step(self.rule, shard, state, work, self._factor)
+
+    @torch.no_grad()
+    def _run_own_step(self, own_step: OwnStep) -> None:
+        self.apply_factor()
+        stepping = {r: group for r, group in self._group_of.items() if self.sink.touched[r.index]}
+        work = {record: owned for record, owned in self._owned().items() if record in stepping}
+        own_step.run(work, stepping)
+        for shard, segment, weights in work.values():
+            if shard.param.dtype != weights.dtype:
+                shard.param[segment.span] = weights
+            shard.grad[segment.span].zero_()
+
+    # The state.
+
+    def refresh_masters(self, records: list[Placement] | None = None) -> None:
+        """Set the fp32 copies of 16-bit `records`, or of all, from their weights."""
+        wanted = set(self.records if records is None else records)
+        for shard, state in self._shards if wanted else ():
+            for segment in shard.segments if MASTER in state else ():
+                if segment.record in wanted:
+                    state[MASTER][segment.span] = shard.param[segment.span]
 
     def state_pieces(self) -> Iterator[tuple[str, Placement, Piece]]:
         """Yield (name of the state, parameter, piece) for all the state on this rank.
@@ -99,15 +205,29 @@ class ShardedOptimizer:
                 for segment in shard.segments:
                     for piece in shard.pieces(segment, values[segment.span]):
                         yield name, segment.record, piece
+        if self._own_step:
+            yield from self._own_step.pieces()
 
-    def full_gradients(self) -> dict[str, Tensor]:
-        self._apply_scale()
-        pieces: dict[Placement, list[Piece]] = {record: [] for record in self.records}
-        for shard, segment in self._segments():
-            if self.layout.counts(segment.record):
-                pieces[segment.record] += shard.pieces(segment, shard.grad[segment.span])
-        touched = {record: own for record, own in pieces.items() if self.sink.touched[record.index]}
-        return {r.name: whole for r, whole in assemble(touched, self._groups.host_world).items()}
+    def state_dict(self) -> dict[str, Any]:
+        """Return the state that `state_pieces` lacks, as plain data that is alike on all ranks."""
+        saved: dict[str, Any] = {"steps": {r.name: int(self.steps[r.index]) for r in self.records}}
+        if self.scaler:
+            saved["loss_scale"] = self.scaler.state_dict()
+        if self._own_step:
+            mine = {r.name: s for r, s in self._own_step.outlines() if self.layout.counts(r)}
+            ranks = self._groups.host_world.all_gather_objects(mine)
+            saved["state"] = {name: outline for theirs in ranks for name, outline in theirs.items()}
+        return saved
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        """Restore a `state_dict`, and make room for the `state_pieces` that were saved with it."""
+        for record in self.records:
+            self.steps[record.index] = saved["steps"].get(record.name, 0)
+        if self.scaler and "loss_scale" in saved:
+            self.scaler.load_state_dict(saved["loss_scale"])
+        if self._own_step:
+            for record, group in self._group_of.items():
+                self._own_step.restore(record, saved.get("state", {}).get(record.name, {}), group)
 
     def _segments(self) -> Iterator[tuple[Shard, Segment]]:
         return ((shard, segment) for shard, _ in self._shards for segment in shard.segments)
@@ -115,13 +235,15 @@ class ShardedOptimizer:
     def _gradients(self) -> Iterator[Tensor]:
         return (shard.grad[segment.span] for shard, segment in self._segments())
 
-    def _apply_scale(self) -> None:
-        if self._grad_scale is not None:
-            for gradient in self._gradients():
-                gradient.mul_(self._grad_scale)
-            self._grad_scale = None
+    def _owned(self) -> dict[Placement, Owned]:
+        return {
+            segment.record: Owned(shard, segment, state.get(MASTER, shard.param)[segment.span])
+            for shard, state in self._shards
+            for segment in shard.segments
+        }
 
     def _allocate_state(self) -> None:
+        """Make the kernel's state. A scheduler may give SGD its momentum at any step."""
         if self.rule is SGD and not any(group["momentum"] for group in self.optimizer.param_groups):
             return
         for shard, state in self._shards:
@@ -151,11 +273,3 @@ class ShardedOptimizer:
                 "were laid out. Start a new fit, or train it from the start with lr=0."
             )
         self._group_of |= trainable
-
-
-def _refresh_masters(shard: Shard, state: dict[str, Tensor], records: list[Placement]) -> None:
-    """Set the fp32 copies that 16-bit parameters have of this rank's shard."""
-    wanted = set(records) if MASTER in state else ()
-    for segment in shard.segments:
-        if segment.record in wanted:
-            state[MASTER][segment.span] = shard.param[segment.span]

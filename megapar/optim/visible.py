@@ -6,14 +6,17 @@ None would make `clip_grad_norm_` and the like do nothing in silence. So any use
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
+from torch.distributed import ReduceOp
 
+from megapar.distributed.groups import Group
 from megapar.errors import ConfigError
 from megapar.gradients import slot_of
 from megapar.optim.sharded import ShardedOptimizer
+from megapar.placement import Placement
 
 
 def _refuse() -> NoReturn:
@@ -41,35 +44,64 @@ class _Elsewhere(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
 
+class _Shown(NamedTuple):
+    record: Placement
+    parameter: Tensor
+    gradient: Tensor
+
+
 class VisibleGradients:
-    def __init__(self, optimizer: ShardedOptimizer, alone: bool) -> None:
-        self._optimizer = optimizer
-        self._shown = []
+    """`ranks` is a host group of all ranks, which must all make each call."""
+
+    def __init__(self, optimizer: ShardedOptimizer, ranks: Group) -> None:
+        self._optimizer, self._ranks = optimizer, ranks
+        self._all: list[_Shown] = []
+        self._shown: list[_Shown] = []
+        self._is_reduced = False
         for record in optimizer.records:
             parameter, slot = record.tensor, slot_of(record.tensor)
-            whole = slot.buffer if alone and slot and slot.buffer.dtype == parameter.dtype else None
-            self._shown.append(
-                (record, parameter, _Elsewhere(parameter) if whole is None else whole)
-            )
+            if ranks.size == 1 and slot and slot.buffer.dtype == parameter.dtype:
+                self._all.append(_Shown(record, parameter, slot.buffer))
+            else:
+                self._all.append(_Shown(record, parameter, _Elsewhere(parameter)))
 
     @contextmanager
-    def shown(self) -> Iterator[None]:
+    def shown(self, is_reduced: bool) -> Iterator[None]:
         """Set `.grad` for a while, and honour what the user does with it."""
-        touched = self._optimizer.sink.touched
-        shown = [
+        touched, self._is_reduced = self._optimizer.sink.touched, is_reduced
+        self._shown = [
             entry
-            for entry in self._shown
-            if touched[entry[0].index] or type(entry[2]) is _Elsewhere
+            for entry in self._all
+            if touched[entry.record.index] or type(entry.gradient) is _Elsewhere
         ]
-        for _, parameter, gradient in shown:
+        for _, parameter, gradient in self._shown:
             parameter.grad = gradient
         try:
+            self.refresh()
             yield
-            for record, parameter, gradient in shown:
-                if parameter.grad is None:  # As by zero_grad, the usual way to skip a step.
-                    self._optimizer.discard(record)
-                elif parameter.grad is not gradient:
-                    gradient.copy_(parameter.grad)
+            self.take_changes()
         finally:
-            for _, parameter, _ in shown:
+            for entry in self._shown:
+                entry.parameter.grad = None
+            self._shown = []
+
+    def refresh(self) -> None:
+        """Have `.grad` show the unscaling and clipping that would wait for the step."""
+        if self._shown and self._ranks.size == 1:
+            self._optimizer.apply_factor()
+
+    def take_changes(self) -> None:
+        """Take what has been done to `.grad` so far into the gradient."""
+        # None, as from zero_grad, is the usual way to skip an update. Any rank may ask for that.
+        dropped = [entry.parameter.grad is None for entry in self._shown]
+        if self._is_reduced and self._ranks.size > 1 and dropped:
+            flags = torch.tensor(dropped, dtype=torch.uint8, device="cpu")
+            dropped = self._ranks.all_reduce(flags, ReduceOp.MAX).tolist()
+        for (record, parameter, gradient), is_dropped in zip(self._shown, dropped, strict=True):
+            if is_dropped:
+                self._optimizer.discard(record)
                 parameter.grad = None
+            elif (replacement := parameter.grad) is not None and replacement is not gradient:
+                parameter.grad = gradient.copy_(replacement)
+        if self._shown and self._ranks.size == 1:
+            self._optimizer.forget_norm()

@@ -67,7 +67,7 @@ def optimizer_settings(sharded: ShardedOptimizer, share: ModelShare) -> dict[str
             group | {"params": [names[id(parameter)] for parameter in group["params"]]}
             for group in sharded.optimizer.param_groups
         ],
-        "steps": {record.name: int(sharded.steps[record.index]) for record in sharded.records},
+        **sharded.state_dict(),
     }
 
 
@@ -157,11 +157,10 @@ class Restorer:
         for group, settings in zip(groups, saved["param_groups"], strict=True):
             group.update(settings, params=group["params"])
         self._engine.seed = self.contents[SECTION]["seed"]
-        self._engine.restore_optimizer(partial(self._load_state, saved["steps"]))
+        self._engine.restore_optimizer(partial(self._load_state, saved))
 
-    def _load_state(self, steps: Mapping[str, int], sharded: ShardedOptimizer) -> None:
-        for record in sharded.records:
-            sharded.steps[record.index] = steps.get(record.name, 0)
+    def _load_state(self, saved: Mapping[str, Any], sharded: ShardedOptimizer) -> None:
+        sharded.load_state_dict(saved)
         stored = checkpoint.read(self._path)
         pieces = []
         for state, record, piece in sharded.state_pieces():

@@ -1,6 +1,7 @@
 """The strategy's hooks for precision and the optimizer's step."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,17 +10,29 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from megapar.errors import ConfigError
-from megapar.lightning.base import BaseStrategy
+from megapar.fields import FLAG
+from megapar.lightning.optim.config import OptimizerConfig
 from megapar.lightning.optim.stepper import Stepper
+from megapar.lightning.pipeline import PipelineHooks
 from megapar.optim.rules import rule_of
 
 
-class OptimizerHooks(BaseStrategy):
-    _ARGUMENTS = ()
+class OptimizerHooks(PipelineHooks):
+    _ARGUMENTS: tuple[str, ...] = ("setup_optimizers",)
 
     def _configure(self, given: Mapping[str, Any]) -> None:
         super()._configure(given)
+        self._sets_up_optimizers: bool = given["setup_optimizers"]
+        if not FLAG.holds(self._sets_up_optimizers):
+            raise ConfigError(
+                f"setup_optimizers={given['setup_optimizers']!r} must be {FLAG.words}."
+            )
         self._stepping: Stepper | None = None
+
+    @property
+    def optimizer_config(self) -> OptimizerConfig | None:
+        """The config that a `MegatronOptimizerModule` built this fit's optimizer from."""
+        return self._stepping.config if self._stepping else None
 
     def full_gradients(self) -> dict[str, Tensor]:
         """Like `full_state_dict`, for the gradients. For `on_before_optimizer_step`."""
@@ -27,24 +40,34 @@ class OptimizerHooks(BaseStrategy):
 
     def grad_norm(self) -> Tensor:
         """Return the 2-norm of the whole gradient. All ranks must call, as for `full_gradients`."""
-        return self._stepper.reduced("grad_norm").norm()
+        return self._stepper.reduced("grad_norm").norm().clone()
 
     def setup_optimizers(self, trainer: Trainer) -> None:
+        """Whatever is refused is refused here, while the model is still whole."""
+        if not self._sets_up_optimizers:
+            raise ConfigError(
+                "setup_optimizers=False is for validate and test, and fit needs an optimizer. "
+                "Leave it out."
+            )
         super().setup_optimizers(trainer)
-        for optimizer in self.optimizers:
-            rule_of(optimizer)  # Refused while the model is still whole.
+        [optimizer] = self.optimizers
+        rule_of(optimizer)
+        optimizer.state.clear()  # Adagrad has made its own already, for whole weights.
+        self._stepping = Stepper(trainer, optimizer)
 
     def setup(self, trainer: Trainer) -> None:
-        fitting = trainer.state.fn == "fit"
-        if fitting and trainer.precision in ("16-mixed", "16-true"):
-            raise ConfigError(
-                f"MegatronStrategy does not support precision={trainer.precision!r}, which needs "
-                "loss scaling, yet. Use 'bf16-mixed', 'bf16-true' or '32-true'."
-            )
+        self._stepping = None
+        pipeline = self._options.cuts.pipeline
+        if pipeline.dtype is None and self.pipeline_model_parallel_size > 1:
+            dtype = getattr(self.precision_plugin, "pipeline_dtype", None)
+            self._use_pipeline(replace(pipeline, dtype=dtype))
         super().setup(trainer)
-        self._stepping = Stepper(trainer, self._run.engine)
-        if fitting:
-            self._attached.enter_context(self._stepping.attached(self.optimizers[0]))
+        if trainer.state.fn == "fit":
+            self._attached.enter_context(self._stepper.attached(self._run.engine))
+
+    def on_train_end(self) -> None:
+        super().on_train_end()
+        self._stepper.review()
 
     def backward(
         self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any
@@ -63,6 +86,6 @@ class OptimizerHooks(BaseStrategy):
 
     @property
     def _stepper(self) -> Stepper:
-        _ = self._run
-        assert self._stepping is not None
+        if self._stepping is None:
+            raise ConfigError("There are gradients only during fit, in on_before_optimizer_step.")
         return self._stepping
