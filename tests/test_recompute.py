@@ -281,21 +281,16 @@ def test_unusual_blocks_train_as_they_would_have(block, config):
 
 def replays(config, stages=lambda blocks: [blocks], backward=lambda loss: loss.backward()):
     """Return the blocks that were recomputed, in order."""
-    model, order, hooked, lent = Stack(Plain, 5), [], [], []
+    model, order, hooked = Stack(Plain, 5), [], []
     for number, block in enumerate(model.blocks):
         block.register_forward_pre_hook(lambda *_, n=number: hooked.append(n))
         block.up.register_forward_hook(
             lambda *_, n=number: order.append(n) if is_replaying() else None
         )
 
-    def weights(block):
-        lent.append(list(model.blocks).index(block))
-        return nullcontext()
-
-    with recomputing(stages(model.blocks), config, weights=weights):
+    with recomputing(stages(model.blocks), config):
         backward(model())
     assert hooked == [0, 1, 2, 3, 4]
-    assert lent == order
     return order
 
 

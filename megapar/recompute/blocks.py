@@ -7,7 +7,7 @@ and run once.
 import functools
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from types import MethodType
 from typing import Any
 
@@ -21,7 +21,6 @@ from torch.utils.checkpoint import checkpoint
 from megapar.recompute.config import CORE_ATTENTION, NORM, Recompute, named
 from megapar.recompute.replay import Replay, Saved, Site, is_recomputed
 
-Weights = Callable[[nn.Module], AbstractContextManager[Any]]
 _Forward = Callable[..., Any]
 _Handler = Callable[[nn.Module, _Forward, tuple[Any, ...], dict[str, Any]], Any]
 
@@ -34,23 +33,19 @@ def recomputing(
     stages: Sequence[Sequence[nn.Module]],
     config: Recompute,
     among: Iterable[nn.Module] | None = None,
-    weights: Weights = nullcontext,
 ) -> Iterator[None]:
     """Have this rank's blocks, given by chunk, recompute what `config` says.
 
-    Args:
-        among: All the model's blocks, so that all ranks accept or refuse a name together.
-        weights: `weights(block)` is entered around each recomputation in `block`. In a run of
-            several blocks, that comes before the block's own backward pass.
+    `among` is all the model's blocks, so that all ranks accept or refuse a name together.
     """
     blocks = [block for stage in stages for block in stage]
     config.check(blocks if among is None else among)
     notes = _Notes()
     with ExitStack() as stack:
         for run in (run for stage in stages for run in config.runs(list(stage))):
-            _Run(run, weights, notes).install(stack)
+            _Run(run, notes).install(stack)
         for block in blocks if config.names else ():
-            _Selection(block, config.names, weights, notes).install(stack)
+            _Selection(block, config.names, notes).install(stack)
         yield
 
 
@@ -66,16 +61,12 @@ class _Notes:
             warnings.warn(message, stacklevel=2)
 
 
-def _site(module: nn.Module, block: nn.Module, weights: Weights) -> Site:
-    return Site(type(module).__name__, module, functools.partial(weights, block))
-
-
 class _Run:
     """Consecutive blocks, of which only the first keeps its input."""
 
-    def __init__(self, blocks: Sequence[nn.Module], weights: Weights, notes: _Notes) -> None:
+    def __init__(self, blocks: Sequence[nn.Module], notes: _Notes) -> None:
         self._blocks, self._notes = blocks, notes
-        self._sites = {block: _site(block, block, weights) for block in blocks}
+        self._sites = {block: Site(type(block).__name__, block) for block in blocks}
         self._last: Replay | None = None
 
     def install(self, stack: ExitStack) -> None:
@@ -104,18 +95,16 @@ class _Run:
 class _Selection(TorchFunctionMode):
     """The parts of one block that are recomputed. As a mode, it finds the attention."""
 
-    def __init__(
-        self, block: nn.Module, names: Sequence[str], weights: Weights, notes: _Notes
-    ) -> None:
+    def __init__(self, block: nn.Module, names: Sequence[str], notes: _Notes) -> None:
         super().__init__()
         self._block, self._notes = block, notes
         self._parts = {p for name in names if name != CORE_ATTENTION for p in named(block, name)}
         self._norms = set(named(block, NORM) if NORM in names else ())
         self._seeks_attention, self._found_attention = CORE_ATTENTION in names, False
         self._attention_modules = named(block, CORE_ATTENTION) if self._seeks_attention else []
-        self._attention = Site("Attention", None, functools.partial(weights, block))
+        self._attention = Site("Attention", None)
         self._sites = {
-            p: _site(p, block, weights) for p in (*self._parts, *self._attention_modules)
+            p: Site(type(p).__name__, p) for p in (*self._parts, *self._attention_modules)
         }
         self._norm: Replay | None = None  # The latest. Its output is recomputed for its users too.
 

@@ -10,7 +10,7 @@ and it repeats a call's side effects.
 
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -52,7 +52,6 @@ class Site:
 
     name: str
     module: nn.Module | None  # Whose attributes the function may use.
-    weights: Callable[[], AbstractContextManager[Any]]  # Has the block's weights at hand.
     overwritten: set[int] = field(default_factory=set)
 
 
@@ -185,7 +184,6 @@ class Replay:
             kept.hold(output.among(inherited))
         outputs: list[Tensor] = []
         with (
-            self._site.weights(),
             self._surroundings.restored(),
             self._snapshot.restored(self._site.name) as (args, kwargs),
             _calling("second"),
