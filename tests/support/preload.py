@@ -1,14 +1,19 @@
 """What the fork server imports once, so that each rank starts in milliseconds."""
 
+# ruff: noqa: F401
+
 import gc
 
-import lightning  # noqa: F401
-import pytest  # noqa: F401  (every test module imports it)
-import torch._dynamo  # noqa: F401  (every optimizer imports it)
-from transformers import GPT2LMHeadModel, LlamaForCausalLM  # noqa: F401
+import lightning
+import pytest  # Every test module imports it.
+import torch._dynamo  # Every optimizer imports it.
+from transformers import GPT2LMHeadModel, LlamaForCausalLM
 
-import megapar.distributed
+import megapar.distributed  # Registers "megapar".
 import megapar.lightning
-import megapar.llm  # noqa: F401
+import megapar.llm
+import tests.support.models
+import tests.support.strict  # Registers "strict".
+import tests.support.training
 
 gc.freeze()
