@@ -104,6 +104,11 @@ class Engine:
         if self.share.is_settled:
             _ = self.optimizer
 
+    def refresh_masters(self) -> None:
+        """Call after writing to the weights, or their fp32 copies would undo it."""
+        if self._sharded is not None:
+            self._sharded.refresh_masters()
+
     def release(self) -> None:
         if self._sharded is not None:
             self._sharded.release()

@@ -211,12 +211,6 @@ class ModelShare:
                 f"{empty!r} is on the meta device, so it has no values to start from. Build the "
                 "model in configure_model, with no device context, and pass lazy_init=True."
             )
-        for name, module in self.module.named_modules():
-            if type(module).get_extra_state is not nn.Module.get_extra_state:
-                raise ConfigError(
-                    f"{name or type(module).__name__!r} defines get_extra_state, which checkpoints "
-                    "cannot hold yet. Keep that state in a buffer, or in on_save_checkpoint."
-                )
 
     def _assign_blocks(self, pipeline: Pipeline) -> None:
         inside = f"{pipeline.path}."

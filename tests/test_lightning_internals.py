@@ -1,5 +1,6 @@
 """The undocumented names of Lightning that we use still mean what they did."""
 
+from pathlib import Path
 from unittest import mock
 
 import lightning as L
@@ -7,6 +8,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from megapar.lightning import internals
+from tests.support.saving import QUIET
 
 
 class Watcher(L.LightningModule):
@@ -128,3 +130,80 @@ def test_log_for_step():
     )
     rows = [set(call.kwargs["metrics"]) - {"epoch"} for call in logger.log_metrics.call_args_list]
     assert rows == [{"own", "between", "norm"}, {"own", "between"}]
+
+
+def test_callbacks():
+    made, added, calls = trainer(), L.Callback(), []
+    added.on_train_end = lambda *_: calls.append(1)
+    internals.callbacks(made).append(added)
+    made.fit(Watcher(), loader(1))
+    assert calls == [1]
+
+
+def test_is_end_of_restoring_and_restore(tmp_path):
+    first, second, steps = trainer(), trainer(), []
+    first.fit(Watcher(), loader(1))
+    first.save_checkpoint(tmp_path / "a.ckpt")
+
+    def barrier(name=None):
+        if internals.is_end_of_restoring(name):
+            steps.append(second.global_step)
+            if len(steps) == 1:
+                internals.restore(second, tmp_path / "a.ckpt")
+
+    second.strategy.barrier, model = barrier, Watcher()
+    second.fit(model, loader(1))
+    assert steps == [0, 2] and not model.positions
+
+
+def test_is_requeue_checkpoint(tmp_path):
+    assert internals.is_requeue_checkpoint(trainer()._checkpoint_connector.hpc_save_path(tmp_path))
+    assert not internals.is_requeue_checkpoint("last.ckpt")
+
+
+def test_is_mid_epoch():
+    model, made, seen = Watcher(), trainer(), []
+    dump = made._checkpoint_connector.dump_checkpoint
+    model.on_train_batch_end = lambda *_: seen.append(internals.is_mid_epoch(dump(True)))
+    made.fit(model, loader(3))
+    assert seen == [True, False] * 2 and not internals.is_mid_epoch(dump(True))
+
+
+def test_checkpoint_files_through(tmp_path):
+    saver, calls = L.pytorch.callbacks.ModelCheckpoint(tmp_path, "{step}", save_last="link"), []
+
+    def noting(kind):
+        def replacement(own, *arguments):
+            assert not own.is_overridden
+            calls.append((kind, *(Path(a).name for a in arguments if isinstance(a, str))))
+
+        return replacement
+
+    made = L.Trainer(accelerator="cpu", callbacks=[saver], max_epochs=2, **QUIET)
+    with internals.checkpoint_files_through(saver, *map(noting, ("exists", "link", "remove"))):
+        made.fit(Watcher(), loader(1))
+    assert calls[3:] == [
+        ("exists", "step=2.ckpt"),
+        ("remove", "step=1.ckpt"),
+        ("exists", "last.ckpt"),
+        ("link", "step=2.ckpt", "last.ckpt"),
+    ]
+    assert {path.name for path in tmp_path.iterdir()} == {"step=1.ckpt", "step=2.ckpt"}
+    assert "file_exists" not in vars(saver)
+
+
+def test_batch_is_unfinished_and_take_back_batch(tmp_path):
+    model, made, seen = Watcher(), trainer(), []
+
+    def look(*_):
+        seen.append(internals.batch_is_unfinished(made))
+        if len(seen) == 3:
+            contents = made._checkpoint_connector.dump_checkpoint(False)
+            internals.take_back_batch(contents)
+            torch.save(contents, tmp_path / "a.ckpt")
+
+    model.on_train_batch_start = model.on_train_batch_end = look
+    made.fit(model, loader(2))
+    resumed = Watcher()
+    trainer().fit(resumed, loader(2), ckpt_path=tmp_path / "a.ckpt")
+    assert seen == [True, False] * 4 and [n for n, _ in resumed.positions] == [1, 2, 3]

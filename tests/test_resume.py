@@ -1,27 +1,21 @@
 """A run that is saved and resumed, on any layout, goes on as if it had not stopped."""
 
-import lightning as L
+from functools import partial
+
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
 
 import megapar
 from megapar import checkpoint
 from tests.support import models
 from tests.support.models import Lit, Net
+from tests.support.saving import POINTS, At, Line, by_name, in_one_job, points, scheduled
 from tests.support.shared import FIXTURES
 from tests.support.training import Layout, batches_of, fit, reference, refusal
 
 SAVED_AT = Layout(tp=2, pp=2)
-ROWS, GLOBAL_BATCH, STEPS = models.samples(30), 6, 12  # Five steps to an epoch.
-
-
-def scheduled(module):
-    if module._trainer:  # This loads the data before any checkpoint, which must still place it.
-        assert module.trainer.estimated_stepping_batches
-    optimizer = torch.optim.AdamW(module.parameters(), lr=3e-3, eps=1e-4)
-    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)
-    return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+ROWS, GLOBAL_BATCH, STEPS = models.samples(18), 6, 7  # Three steps to an epoch.
+STOP = 4  # Inside the second epoch.
 
 
 def gpt2():
@@ -36,78 +30,74 @@ def with_dropout():
     return Lit(Net(tied=True, dropout=0.2), scheduled), models.PLAIN_OPTIONS
 
 
-def train(layout, make, save_in=None, resume=None, workers=0, **arguments):
+def train(layout, make, save_in=None, saves=(), resume=None, workers=0, **arguments):
     torch.manual_seed(1 if resume else 0)  # A resumed run has nothing from the first but the files.
     model, options = make()
-    if save_in:
-        saver = ModelCheckpoint(save_in, "{step}", every_n_train_steps=1, save_top_k=-1)
-        arguments |= {"callbacks": [saver], "enable_checkpointing": True}
+    savers = [At(n, lambda t: t.save_checkpoint(save_in / str(t.global_step))) for n in saves]
     arguments = {"max_epochs": -1, "max_steps": STEPS, "gradient_clip_val": 0.5} | arguments
     loader = layout.loader(ROWS, GLOBAL_BATCH, shuffle=True, num_workers=workers)
-    return fit(layout, model, loader, options | {"micro_batch_size": 1}, resume, **arguments)
-
-
-def rest_of(history, step):
-    return type(history)(
-        history.losses[step:], history.gradients[step:], history.norms[step:], history.weights
+    return fit(
+        layout, model, loader, options | {"micro_batch_size": 1}, resume, savers, **arguments
     )
 
 
-@pytest.fixture(scope="module", params=[gpt, gpt2])
-def unbroken(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("saved")
-    return request.param, folder, SAVED_AT.launch(train, request.param, folder)[0]
+def unbroken(layout, folder, make):
+    return train(layout, make, folder, (STOP, STEPS))
 
 
-@pytest.mark.parametrize("layout", [Layout(dp=3), Layout(), Layout(pp=3, dp=2)], ids=str)
-def test_another_layout_continues_the_run(unbroken, layout):
-    make, folder, history = unbroken
-    resumed = layout.launch(train, make, resume=folder / "step=7.ckpt")[0]
-    resumed.assert_equals(rest_of(history, 7))
+def resumed(layout, folder, make):
+    return train(layout, make, resume=folder / str(STOP))
 
 
-def test_a_checkpoint_holds_whole_tensors_under_their_own_names(unbroken):
-    make, folder, history = unbroken
-    stored = checkpoint.read(folder / f"step={STEPS}.ckpt")
-    for name, _ in make()[0].named_parameters():
-        assert torch.equal(torch.from_numpy(stored[name]), history.weights[name])
-        assert stored.shape(f"optimizer.state.exp_avg.{name}") == history.weights[name].shape
-
-
-def stop_and_go(layout, folder, arguments):
-    whole = train(layout, with_dropout, folder, **arguments)
+def stop_and_go(_, folder, layout, **arguments):
+    stops = (2, 3)  # One in the middle of an epoch, and one at its end.
+    whole = train(layout, with_dropout, folder, stops, **arguments)
     return whole, {
-        step: train(layout, with_dropout, resume=folder / f"step={step}.ckpt", **arguments)
-        for step in (2, 5)  # In the middle of an epoch, and at its end.
+        n: train(layout, with_dropout, resume=folder / str(n), **arguments) for n in stops
     }
 
 
-@pytest.mark.parametrize(
-    ("layout", "arguments"),
-    [
-        (SAVED_AT, {}),
-        (Layout(pp=2, dp=2), {"precision": "bf16-true", "max_steps": -1, "max_epochs": 2}),
-        (Layout(dp=2), {"workers": 1, "limit_train_batches": 2, "max_steps": 7}),
-    ],
-    ids=["tp2-pp2", "bf16-by-epochs", "workers-short-epochs"],
-)
-def test_the_same_layout_continues_bit_for_bit(layout, arguments, tmp_path):
-    whole, resumed = layout.launch(stop_and_go, tmp_path, arguments)[0]
-    for step, history in resumed.items():
-        history.assert_equals(rest_of(whole, step), tolerance=0)
+MODELS = by_name(gpt, gpt2)
+BY_EPOCHS = {"max_steps": -1, "max_epochs": 2}
+SAME_LAYOUT = {
+    "tp2-pp2": partial(stop_and_go, layout=SAVED_AT),
+    "bf16": partial(stop_and_go, layout=Layout(pp=2, dp=2), precision="bf16-true", **BY_EPOCHS),
+}
 
 
-def save_after_fit(layout, path):
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("saved")
+
+
+@pytest.fixture(scope="module")
+def on_four(folder):
+    cases = {name: partial(unbroken, make=make) for name, make in MODELS.items()}
+    return in_one_job(SAVED_AT, folder, cases | SAME_LAYOUT)
+
+
+@pytest.mark.parametrize("layout", [Layout(dp=3), Layout(), Layout(pp=3, dp=2)], ids=str)
+def test_another_layout_continues_the_run(on_four, folder, layout):
+    cases = {name: partial(resumed, make=make) for name, make in MODELS.items()}
+    for name, (history, *_) in in_one_job(layout, folder, cases).items():
+        history.assert_equals(on_four[name][0].since(STOP))
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_a_checkpoint_holds_whole_tensors_under_their_own_names(on_four, folder, model):
+    stored, weights = checkpoint.read(folder / model / str(STEPS)), on_four[model][0].weights
+    for name, _ in MODELS[model]()[0].named_parameters():
+        assert torch.equal(torch.from_numpy(stored[name]), weights[name])
+        assert stored.shape(f"optimizer.state.exp_avg.{name}") == weights[name].shape
+
+
+def stopped_by_max_steps(_, path):
     torch.manual_seed(0)
-    trainer = layout.trainer(max_steps=3, gradient_clip_val=0.5)
+    layout = Layout(dp=2)
+    trainer = layout.trainer(max_steps=2, gradient_clip_val=0.5)
     trainer.fit(gpt()[0], layout.loader(ROWS, GLOBAL_BATCH, shuffle=True))
     trainer.save_checkpoint(path)
-
-
-def test_a_run_stopped_by_max_steps_continues_in_the_same_epoch(tmp_path):
-    Layout(dp=2).launch(save_after_fit, tmp_path / "end.ckpt")
-    resumed = Layout(tp=2).launch(train, gpt, resume=tmp_path / "end.ckpt")[0]
-    resumed.assert_equals(rest_of(Layout().launch(train, gpt)[0], 3))
+    return train(Layout(tp=2), gpt, resume=path)
 
 
 class Normalised(Lit):
@@ -139,14 +129,6 @@ def save_buffers(layout, path):
     return again.strategy.full_state_dict(), model.loaded
 
 
-def test_buffers_come_from_the_stage_that_updates_them(tmp_path):
-    weights, hyperparameters = Layout(pp=2).launch(save_buffers, tmp_path / "w.ckpt")[0]
-    torch.manual_seed(0)
-    expected = reference(Normalised(), batches_of(ROWS, GLOBAL_BATCH)).weights
-    torch.testing.assert_close(weights, expected)
-    assert hyperparameters == {"note": "kept"}
-
-
 def load_wrongly(layout, path):
     def resume(model, source=path):
         loader, kind = layout.loader(ROWS, GLOBAL_BATCH), megapar.CheckpointError
@@ -165,37 +147,43 @@ def load_wrongly(layout, path):
     }, resume(lenient)
 
 
-def test_the_wrong_checkpoint_is_refused_on_every_rank(tmp_path):
-    for messages, lenient in Layout(pp=2).launch(load_wrongly, tmp_path / "one.ckpt"):
+@pytest.fixture(scope="module")
+def on_two(folder):
+    short_epochs = {"workers": 1, "limit_train_batches": 2, "max_steps": 5}
+    cases = {"workers": partial(stop_and_go, layout=Layout(dp=2), **short_epochs)}
+    cases |= by_name(stopped_by_max_steps, save_buffers, load_wrongly)
+    return in_one_job(Layout(pp=2), folder, cases)
+
+
+@pytest.mark.parametrize("name", [*SAME_LAYOUT, "workers"])
+def test_the_same_layout_continues_bit_for_bit(on_four, on_two, name):
+    whole, histories = (on_four | on_two)[name][0]
+    for step, history in histories.items():
+        history.assert_equals(whole.since(step), tolerance=0)
+
+
+def test_a_run_stopped_by_max_steps_continues_in_the_same_epoch(on_four, on_two):
+    on_two["stopped_by_max_steps"][0].assert_equals(on_four["gpt"][0].since(2))
+
+
+def test_buffers_come_from_the_stage_that_updates_them(on_two):
+    weights, hyperparameters = on_two["save_buffers"][0]
+    torch.manual_seed(0)
+    expected = reference(Normalised(), batches_of(ROWS, GLOBAL_BATCH)).weights
+    torch.testing.assert_close(weights, expected)
+    assert hyperparameters == {"note": "kept"}
+
+
+def test_the_wrong_checkpoint_is_refused_on_every_rank(on_two):
+    for messages, lenient in on_two["load_wrongly"]:
         assert all(reason in message for reason, message in messages.items()), messages
         assert lenient is None
 
 
-class Line(L.LightningModule):
-    """The model of the fixture, which was saved at step 2 by two replicas."""
-
-    def __init__(self):
-        super().__init__()
-        self.layer = torch.nn.Linear(40, 2)
-        self.layer.weight.data = torch.linspace(-1, 1, 80).view(2, 40)
-        self.layer.bias.data.zero_()
-
-    def training_step(self, batch, batch_idx):
-        loss = self.layer(batch).square().mean()
-        self.log("reduced_train_loss", loss)
-        return loss
-
-    def configure_optimizers(self):
-        return scheduled(self)
-
-
-POINTS = list(torch.arange(20 * 40.0).view(20, 40).sin())
-
-
 def resume_fixture(layout):
-    return fit(layout, Line(), layout.loader(POINTS, 4), ckpt_path=FIXTURES / "trainer_v1.ckpt")
+    return fit(layout, Line(), points(layout), ckpt_path=FIXTURES / "trainer_v1.ckpt")
 
 
 def test_a_trainer_checkpoint_of_format_1_still_resumes():
     expected = reference(Line(), batches_of(POINTS, 4))
-    Layout().launch(resume_fixture)[0].assert_equals(rest_of(expected, 2))
+    Layout().launch(resume_fixture)[0].assert_equals(expected.since(2))

@@ -32,7 +32,6 @@ ROWS = models.samples(8)
         ({"tp_plan": ["a"]}, "must map module paths to styles"),
         ({"tp_plan": {"a": "rowise"}}, "Did you mean 'rowwise'"),
         ({"context_parallel_size": 2}, "context_parallel_size=2 is not supported yet"),
-        ({"ckpt_async_save": True}, "ckpt_async_save=True is not supported yet"),
     ],
 )
 def test_a_bad_argument_is_refused_at_once(arguments, message):
@@ -84,7 +83,8 @@ UNSUPPORTED = {
     "backward of your own": (lambda: variant(backward=lambda self, loss: None), {}),
     "dataloader_iter": (lambda: variant(training_step=lambda self, dataloader_iter: None), {}),
     "training_step returned None": (lambda: variant(training_step=lambda self, batch: None), {}),
-    "get_extra_state": (lambda: variant(get_extra_state=lambda self: 1), {}),
+    "Adagrad": (lambda: Lit(Net(), lambda m: torch.optim.Adagrad(m.parameters())), {}),
+    "amsgrad": (lambda: Lit(Net(), lambda m: torch.optim.Adam(m.parameters(), amsgrad=True)), {}),
     "Adam with state": (lambda: Lit(Net(), stepped), {}),
     "weight averaging": (variant, {"callbacks": [L.pytorch.callbacks.WeightAveraging()]}),
     "meta device": (on_meta, {}),

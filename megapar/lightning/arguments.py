@@ -16,9 +16,6 @@ _AVERAGING = (StochasticWeightAveraging, WeightAveraging)
 
 # An argument in no `_ARGUMENTS` takes its default, or these, which say what happens anyway.
 _ALSO = {
-    "ckpt_async_save": False,
-    "ckpt_parallel_load": False,
-    "ckpt_load_directly_on_device": False,
     "replace_progress_bar": False,
 }
 

@@ -40,6 +40,7 @@ class Setting:
     may_deal: bool  # False if the user said that each replica's loader has its own data already.
     first_pass: int | None  # None for evaluation, which always starts over.
     epoch_is_over: Callable[[], bool]
+    batch_is_unfinished: Callable[[], bool]
 
 
 def feed(loader: Any, setting: Setting) -> "Feed":
@@ -55,6 +56,7 @@ class Feed(ABC):
     def __init__(self, source: Any, setting: Setting) -> None:
         self.source, self._setting, self._dp = source, setting, setting.groups.host_dp
         self._pass, self._consumed = setting.first_pass or 0, 0
+        self._latest = 0  # The samples of the last step that were counted as consumed.
         self._resumed_from: dict[str, Any] | None = None
         self._tickets: deque[Ticket] = deque()
 
@@ -70,14 +72,15 @@ class Feed(ABC):
     def redeem(self) -> Ticket:
         """Count the oldest batch as consumed, and return its ticket."""
         ticket = self._tickets.popleft() if self._tickets else Ticket(0, padding=True)
-        self._consumed += ticket.samples
+        self._consumed, self._latest = self._consumed + ticket.samples, ticket.samples
         return ticket
 
     def state_dict(self) -> dict[str, Any]:
-        over = self._consumed > 0 and self._setting.epoch_is_over()
+        repeats = self._setting.batch_is_unfinished()  # As when saving after an exception.
+        over = self._consumed > 0 and self._setting.epoch_is_over() and not repeats
         return {
             "pass": self._pass + over,
-            "consumed_samples": 0 if over else self._consumed,
+            "consumed_samples": 0 if over else self._consumed - repeats * self._latest,
             "replicas": self._dp.size,
             "global_order": self._has_global_order(),
             "batches": self._length(),

@@ -52,6 +52,7 @@ class Feeder:
             may_deal=self._may_deal,
             first_pass=trainer.current_epoch if trainer.training else None,
             epoch_is_over=lambda: internals.epoch_is_over(trainer),
+            batch_is_unfinished=lambda: internals.batch_is_unfinished(trainer),
         )
         return data.feed(loader, setting)
 

@@ -3,10 +3,14 @@
 tests/test_lightning_internals.py fails, naming the function, when one of them changes.
 """
 
-from collections.abc import Mapping
-from typing import Any
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
 
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.overrides.distributed import _IndexBatchSamplerWrapper
 from torch import Tensor
 from torch.optim import Optimizer
@@ -54,6 +58,20 @@ def epoch_is_over(trainer: Trainer) -> bool:
     return trainer.fit_loop.epoch_loop.batch_progress.is_last_batch
 
 
+def batch_is_unfinished(trainer: Trainer) -> bool:
+    """Whether a training batch has been fetched and not trained on. A resumed run repeats it."""
+    progress = trainer.fit_loop.epoch_loop.batch_progress.current
+    return progress.ready > progress.processed
+
+
+def take_back_batch(checkpoint: Mapping[str, Any]) -> None:
+    """Uncount an unfinished batch. Lightning would renumber it, or skip it as an epoch's last."""
+    progress = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]
+    progress["is_last_batch"] = False
+    for counts in (progress["total"], progress["current"]):
+        counts["ready"] = counts["started"] = counts["processed"]
+
+
 def before_optimizer_step(trainer: Trainer, optimizer: Optimizer) -> None:
     """Run `on_before_optimizer_step` and the clipping hook, as a precision plugin would."""
     trainer.precision_plugin._after_closure(trainer.lightning_module, optimizer)
@@ -96,3 +114,56 @@ def log_for_step(module: LightningModule, values: Mapping[str, Tensor | None]) -
                 results[key].reset()
     finally:
         module._current_fx_name = was
+
+
+def callbacks(trainer: Trainer) -> list[Callback]:
+    """Return the list of callbacks that the loops call, to which a strategy may add."""
+    return trainer.callbacks  # type: ignore[attr-defined]
+
+
+def is_end_of_restoring(barrier_name: str | None) -> bool:
+    """Whether Lightning has just restored `ckpt_path`, or found none. No hook is called there."""
+    return barrier_name == "_CheckpointConnector.resume_end"
+
+
+def restore(trainer: Trainer, path: str) -> None:
+    """Restore everything from `path`, as if it had been given as `ckpt_path`."""
+    trainer._checkpoint_connector.restore(path)
+
+
+def is_requeue_checkpoint(path: str) -> bool:
+    """Whether Lightning gave this name to the save after which it has SLURM end the job."""
+    return os.path.basename(path).startswith("hpc_ckpt_")
+
+
+def is_mid_epoch(checkpoint: Mapping[str, Any]) -> bool:
+    """Whether a checkpoint was saved with some of an epoch's batches done, and some to go."""
+    progress = checkpoint.get("loops", {}).get("fit_loop", {}).get("epoch_loop.batch_progress")
+    return bool(progress and progress["current"]["ready"] and not progress["is_last_batch"])
+
+
+class Method(NamedTuple):
+    call: Callable[..., Any]
+    is_overridden: bool
+
+
+@contextmanager
+def checkpoint_files_through(
+    callback: ModelCheckpoint, *replacements: Callable[..., Any]
+) -> Iterator[None]:
+    """Replace how `callback` looks for a file, links to one and removes one, in that order.
+
+    Each replacement gets the `Method` that it replaces, then that method's arguments. The first two
+    go to the filesystem without asking the strategy or the checkpoint plugin.
+    """
+    names, before = ("file_exists", "_link_checkpoint", "_remove_checkpoint"), dict(vars(callback))
+    for name, replacement in zip(names, replacements, strict=True):
+        own = getattr(callback, name)
+        is_stock = getattr(own, "__func__", own) is getattr(ModelCheckpoint, name)
+        setattr(callback, name, partial(replacement, Method(own, not is_stock)))
+    try:
+        yield
+    finally:
+        for name in names:
+            delattr(callback, name)
+        vars(callback).update({name: before[name] for name in names if name in before})

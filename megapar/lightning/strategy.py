@@ -12,6 +12,7 @@ from lightning.pytorch.plugins import Precision
 from megapar.engine import LossWeight
 from megapar.lightning.arguments import check_arguments
 from megapar.lightning.checkpointing.hooks import CheckpointHooks
+from megapar.lightning.checkpointing.resume import RestoreConfig
 from megapar.lightning.optim.hooks import OptimizerHooks
 from megapar.lightning.pipeline import PipelineHooks
 from megapar.lightning.sharding import ShardingHooks
@@ -29,6 +30,8 @@ class MegatronStrategy(CheckpointHooks, OptimizerHooks, ShardingHooks, PipelineH
     Args:
         tensor_model_parallel_size: Ranks that share each layer named in `tp_plan`.
         pipeline_model_parallel_size: Stages into which the model's list of blocks is cut.
+        ckpt_async_save: Write checkpoints in the background. docs/checkpoints.md has the other
+            `ckpt_*` arguments, `save_ckpt_format` and `restore_config`.
         lazy_init: Build `configure_model` without weights, and make only this rank's.
         use_tp_pp_dp_mapping: Number ranks with pipeline stages, not replicas, next to each other.
         tp_plan: Styles by module path from the LightningModule, with * for any one name. By
@@ -80,20 +83,20 @@ class MegatronStrategy(CheckpointHooks, OptimizerHooks, ShardingHooks, PipelineH
         use_te_rng_tracker: bool = False,
         use_sharp: bool = False,
         save_ckpt_format: str = "megapar",
-        ckpt_async_save: bool | None = None,
+        ckpt_async_save: bool | None = True,
         ckpt_torch_dist_multiproc: int | None = None,
         ckpt_assume_constant_structure: bool = False,
         ckpt_parallel_save: bool = True,
         ckpt_parallel_save_within_dp: bool = False,
-        ckpt_parallel_load: bool | None = None,
+        ckpt_parallel_load: bool | None = True,
         ckpt_parallel_save_optim: bool = True,
-        ckpt_load_directly_on_device: bool | None = None,
+        ckpt_load_directly_on_device: bool | None = True,
         ckpt_load_strictness: object = None,
         setup_optimizers: bool = True,
         init_model_parallel: bool = True,
         replace_progress_bar: bool | None = None,
         progress_interval: int = 1,
-        restore_config: object = None,
+        restore_config: RestoreConfig | None = None,
         megatron_log_level: int = 0,
         use_tp_pp_dp_mapping: bool = False,
         num_distributed_optimizer_instances: int = 1,

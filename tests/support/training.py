@@ -65,6 +65,9 @@ class History:
     norms: list = field(default_factory=list)
     weights: dict = field(default_factory=dict)
 
+    def since(self, step):
+        return History(self.losses[step:], self.gradients[step:], self.norms[step:], self.weights)
+
     def assert_equals(self, expected, tolerance=TOLERANCE):
         assert expected.losses and expected.weights
         torch.testing.assert_close(vars(self), vars(expected), atol=tolerance, rtol=tolerance)

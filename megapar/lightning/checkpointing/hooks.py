@@ -1,75 +1,138 @@
-"""The strategy's hooks for saving and resuming."""
+"""The strategy's hooks for saving and removing checkpoints. All ranks must make each call."""
 
+import os
+import secrets
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.plugins import TorchCheckpointIO
+from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.optim import Optimizer
 
 from megapar import checkpoint as store
-from megapar.errors import ConfigError
-from megapar.lightning.base import BaseStrategy
-from megapar.lightning.checkpointing import state
+from megapar.checkpoint import ShardedTensor
+from megapar.lightning import internals
+from megapar.lightning.checkpointing import interruption, pieces, saving, stock
+from megapar.lightning.checkpointing import optimizer as optimizer_state
+from megapar.lightning.checkpointing.io import options_of
+from megapar.lightning.checkpointing.loading import LoadingHooks
+from megapar.lightning.checkpointing.local.io import LocalCheckpointCallback
+from megapar.lightning.checkpointing.wrappers import AsyncFinalizerCallback, saves_in_background
 
 
-class CheckpointHooks(BaseStrategy):
-    _ARGUMENTS = ()
-
+class CheckpointHooks(LoadingHooks):
     def _configure(self, given: Mapping[str, Any]) -> None:
         super()._configure(given)
-        self._restorer: state.Restorer | None = None
+        self._run_name: str | None = None  # The same on all ranks, from `setup` to `teardown`.
+        self._all_came: bool | None = None  # To save after an exception, once that was tried.
 
     def setup(self, trainer: Trainer) -> None:
-        if type(self.checkpoint_io) is not TorchCheckpointIO:
-            raise ConfigError(
-                f"MegatronStrategy does not support the checkpoint plugin "
-                f"{type(self.checkpoint_io).__name__} yet. Remove it: each rank writes its own "
-                "part of a checkpoint."
-            )
+        self._io.connect(self._groups)
+        self._warn_of_overruled_arguments()
         super().setup(trainer)
+        self._run_name, self._all_came = self.broadcast(secrets.token_hex(8)), None
+        if trainer.state.fn != "fit":
+            return
+        for callback in trainer.checkpoint_callbacks:
+            if isinstance(callback, ModelCheckpoint):
+                io = self.unwrapped_checkpoint_io
+                self._attached.enter_context(stock.queued(callback, io, self._can_save))
+        callbacks = internals.callbacks(trainer)
+        # Last, so that what it saves knows of a shared checkpoint of the same step.
+        callbacks.sort(key=lambda each: isinstance(each, LocalCheckpointCallback))
+        has_finalizer = any(isinstance(each, AsyncFinalizerCallback) for each in callbacks)
+        if saves_in_background(self._io) and not has_finalizer:
+            callbacks.append(AsyncFinalizerCallback())
 
     def teardown(self) -> None:
-        self._restorer = None
-        super().teardown()
-
-    @property
-    def restore_checkpoint_after_setup(self) -> bool:
-        return True
+        was_running, self._run_name = self._run_name is not None, None
+        try:
+            if was_running and self._trainer.interrupted:
+                self._io.abandon()
+            elif was_running:
+                self._io.teardown()
+        finally:
+            super().teardown()
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        return state.sharded_state_dict(self._run.engine.share)
+        if not self._can_save():
+            return {}
+        share = self._run.engine.share
+        weights = pieces.weights(share, self.unwrapped_checkpoint_io.parallel_save)
+        return {**weights, **share.extra_state()}
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        if not self.ckpt_save_optimizer or not self._can_save():
+            return {}
         assert self._fit is not None
-        return state.optimizer_settings(self._fit.engine.optimizer, self._fit.engine.share)
+        return optimizer_state.settings(self._fit.engine.optimizer, self._fit.engine.share)
+
+    def optimizer_sharded_state_dict(
+        self, is_loading: bool = False, metadata: Mapping[str, Any] | None = None
+    ) -> list[ShardedTensor]:
+        """Return views of this rank's optimizer state. One layout serves to save and to load."""
+        if self._fit is None:
+            return []
+        with_copies = is_loading or self.parallel_save_optim
+        return optimizer_state.pieces(self._fit.engine.optimizer, with_copies)
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
     ) -> None:
-        if storage_options is not None:
-            raise ConfigError(
-                f"storage_options={storage_options!r} is not supported. Leave it out."
-            )
-        trained = self._fit.engine if self._fit else None
-        state.save(checkpoint, filepath, self._run.engine, trained)
+        """Save in the background if the plugin does and the run goes on; else return when done."""
+        if not self._can_save():
+            return
+        options: dict[str, Any] = {"content_metadata": self.sharded_state_dict_metadata}
+        if self._is_last_act(filepath):
+            options["async_save"] = False
+        if not self.ckpt_save_optimizer and "optimizer_states" in checkpoint:
+            checkpoint = checkpoint | {"optimizer_states": []}
+        if "loops" in checkpoint and internals.batch_is_unfinished(self._trainer):
+            internals.take_back_batch(checkpoint)
+        state = self.optimizer_sharded_state_dict() if checkpoint.get("optimizer_states") else []
+        io = self._io
+        io.connect(self._groups)
+        io.save_checkpoint(
+            saving.packed(checkpoint, self._run.engine, state),
+            # File names may hold a metric that was logged without sync_dist, so rank 0's counts.
+            self.broadcast(filepath),
+            {**options, **options_of(storage_options)},
+        )
+        if self._run_name is None:
+            io.teardown()
 
     def remove_checkpoint(self, filepath: Any) -> None:
-        if self.is_global_zero:
-            store.remove(filepath)
+        """During a run, all ranks must call: a removal waits its turn behind the saves."""
+        if self._run_name is None:
+            if self.is_global_zero:
+                store.remove(filepath)
+        elif self._can_save():
+            self._io.remove_checkpoint(filepath)
 
-    def load_checkpoint(
-        self, checkpoint_path: Any, weights_only: bool | None = None
-    ) -> dict[str, Any]:
-        self._restorer = state.Restorer(checkpoint_path, self._run.engine)
-        return self._restorer.contents
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        if self._run_name is not None and self._all_came is False:
+            return decision  # What is left of a save that was given up must not wait for anyone.
+        return super().reduce_boolean_decision(decision, all)
 
-    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        assert self._restorer is not None
-        self._restorer.load_weights(checkpoint["state_dict"], strict)
+    def _is_last_act(self, filepath: Any) -> bool:
+        """Whether the process may end, or be requeued by SLURM, as soon as this save returns."""
+        for_requeue = internals.is_requeue_checkpoint(os.fspath(filepath or ""))
+        return self._run_name is None or self._trainer.interrupted or for_requeue
 
-    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        assert self._restorer is not None
-        for optimizer, saved in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
-            self._restorer.load_optimizer(optimizer, saved)
-        self._feeder.resume(self._run.engine.seed)
+    def _can_save(self) -> bool:
+        if self._run_name is None or not self._trainer.interrupted:
+            return True
+        if self._all_came is None:
+            batch = internals.training_batch_number(self._trainer)
+            name = f"megapar/{self._run_name}/{self._trainer.global_step}/{batch}"
+            # What was not yet restored must not be saved over the checkpoint that has it.
+            is_restored = not self._is_starting and self._restorer is None
+            self._all_came = is_restored and interruption.all_can_save(name, self.world_size)
+            if not self._all_came:
+                warnings.warn(  # On every rank that is here: rank 0 may not be.
+                    "No checkpoint is saved for this exception: it did not strike all ranks at the "
+                    "same batch, or it struck while the model was being loaded or updated.",
+                    stacklevel=1,
+                )
+        return self._all_came

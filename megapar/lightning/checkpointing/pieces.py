@@ -1,0 +1,34 @@
+"""A rank's weights as boxes of whole tensors, under their single-process names."""
+
+from megapar.checkpoint import ShardedTensor
+from megapar.model import ModelShare
+from megapar.placement import Piece, Placement
+
+
+class Shards(list[ShardedTensor]):
+    """This rank's pieces of one entry of the state dict: none, if it holds none."""
+
+    def __init__(self, key: str, pieces: list[ShardedTensor]) -> None:
+        super().__init__(pieces)
+        self.key = key
+
+
+def sharded(key: str, record: Placement, piece: Piece, is_main: bool = True) -> ShardedTensor:
+    return ShardedTensor(key, piece.data, record.shape, piece.offset, replica_id=int(not is_main))
+
+
+def weights(share: ModelShare, with_copies: bool) -> dict[str, Shards]:
+    """Return an entry for each name of the whole model, which `on_save_checkpoint` may delete.
+
+    `with_copies` adds the replicated weights that another rank would write, to share the work.
+    """
+    entries = {}
+    for record in share.table:
+        own = share.pieces_to_save(record, in_turns=with_copies)
+        # Copies of a buffer may differ, so none may stand in for another.
+        offers = with_copies and not own and share.table.of(record.tensor)
+        pieces = share.pieces_to_load(record) if offers else own
+        entries[record] = Shards(
+            record.name, [sharded(record.name, record, piece, not offers) for piece in pieces]
+        )
+    return {name: entries[record] for name, record in share.table.named.items()}
