@@ -2,15 +2,18 @@
 
 import math
 import warnings
+from unittest import mock
 
 import lightning as L
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import megapar.lightning as nl
 from megapar import ConfigError
-from tests.support import models
+from megapar.optim import kernels
+from tests.support import models, modes
 from tests.support.training import Layout, batches_of, each, fit, reference, refusal
 
 # With lr=1, max_steps=8 and min_lr=0.1: the rates at some steps, worked out by hand.
@@ -220,3 +223,33 @@ def stages_exchange(layout):
 def test_the_plugins_pipeline_dtype_reaches_the_pipeline():
     by_plugin, by_strategy, in_fp32 = Layout(pp=2).launch(stages_exchange)[0]
     assert by_plugin == by_strategy != in_fp32
+
+
+class Reads(TorchDispatchMode):
+    """Counts the reads of a number, each of which would wait for a GPU."""
+
+    count = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.count += operator is torch.ops.aten._local_scalar_dense.default
+        return operator(*args, **kwargs or {})
+
+
+def step_as_on_a_gpu(layout, checks):
+    model, reads, returned = gpt(nemos("adam")), Reads(), []
+
+    def optimizer_step(epoch, batch_idx, optimizer, closure):
+        loss = closure()
+        with reads, mock.patch.object(kernels, "_runs_in_c", return_value=False):
+            returned.extend(optimizer.step(lambda: loss))
+
+    model.optimizer_step = optimizer_step
+    trainer = layout.trainer(modes.ddp(check_for_nan_in_grad=checks), max_steps=1)
+    trainer.fit(model, layout.loader(ROWS, BATCH))
+    logged = ("reduced_train_loss", "grad_norm", "num_zeros_in_grad")
+    assert returned == [trainer.callback_metrics[name] for name in logged]
+    return reads.count
+
+
+def test_only_the_check_for_nan_waits_for_the_device():
+    assert each(Layout(), step_as_on_a_gpu, [False, True]) == {False: (0,), True: (1,)}

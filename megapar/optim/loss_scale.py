@@ -46,8 +46,12 @@ class LossScale:
                 f"{setting}={self.value:g}, so the run can take no more steps. Either the loss "
                 f"is not finite, or the model overflows fp16. Use bf16, or a lower {setting}."
             )
-        if not self._is_constant:
-            self._fall() if overflowed else self._grow()
+        if self._is_constant:
+            return
+        if overflowed:
+            self._fall()
+        else:
+            self._grow()
 
     def state_dict(self) -> dict[str, Any]:
         return {"scale": self.value, "good_steps": self._good_steps, "hysteresis": self._hysteresis}

@@ -156,7 +156,10 @@ class ShardedOptimizer:
                 gradient.zero_()
         else:
             self.steps += self.sink.touched
-            self._run_own_step(self._own_step) if self._own_step else self._run_kernel()
+            if self._own_step:
+                self._run_own_step(self._own_step)
+            else:
+                self._run_kernel()
         self.layout.publish()
         self._factor = self._norm = None
         if self.scaler:
@@ -190,10 +193,10 @@ class ShardedOptimizer:
     def refresh_masters(self, records: list[Placement] | None = None) -> None:
         """Set the fp32 copies of 16-bit `records`, or of all, from their weights."""
         wanted = set(self.records if records is None else records)
-        for shard, state in self._shards if wanted else ():
-            for segment in shard.segments if MASTER in state else ():
-                if segment.record in wanted:
-                    state[MASTER][segment.span] = shard.param[segment.span]
+        for shard, state in self._shards:
+            if wanted and MASTER in state:
+                for span in (s.span for s in shard.segments if s.record in wanted):
+                    state[MASTER][span] = shard.param[span]
 
     def state_pieces(self) -> Iterator[tuple[str, Placement, Piece]]:
         """Yield (name of the state, parameter, piece) for all the state on this rank.
