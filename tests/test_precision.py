@@ -1,7 +1,6 @@
 """16-bit training follows plain PyTorch with fp32 master weights, and survives overflows."""
 
 import copy
-import functools
 import math
 from contextlib import nullcontext
 
@@ -59,10 +58,10 @@ PRECISIONS = {
 TOLERANCES = {BF16: (5e-3, 0.03), FP16: (1e-3, 0.005)}
 
 
-@functools.cache
-def with_masters(weights_dtype, autocast_dtype, scale=2.0**32, masters=True):
+def with_masters(weights_dtype, autocast_dtype, scale=2.0**32, masters=True, factor=Small.factor):
     """Return each step's loss, and the weights at the start and the end."""
     model = build().to(weights_dtype)
+    model.factor = factor
     start = {name: p.detach().clone() for name, p in model.named_parameters()}
     main = copy.deepcopy(model).float() if masters else model
     optimizer, losses = adam(main), []
@@ -87,12 +86,15 @@ class Losses(L.Callback):
         self.losses.append(float(trainer.callback_metrics["reduced_train_loss"]))
 
 
+def first_scale(mode):
+    return 2.0**16 if mode == "layerzero" else 2.0**32
+
+
 def train_long(layout, case):
     precision, mode = case
     layout, options = MODES[mode]
     losses, model = Losses(), build()
-    if mode == "layerzero":  # For its start of 2 ** 16 to be the 2 ** 32 of the others.
-        model.factor *= 2**16
+    model.factor *= 2**32 / first_scale(mode)
     trainer = layout.trainer(
         models.PLAIN_OPTIONS | options,
         callbacks=[losses],
@@ -136,8 +138,11 @@ LONG_RUNS = [
 def test_100_steps_track_one_process_with_fp32_masters(case):
     _, weights_dtype, autocast_dtype = PRECISIONS[case[0]]
     found = each(Layout(dp=2), train_long, LONG_RUNS)[case][0]
-    loss_error, weight_error = errors(*found, with_masters(weights_dtype, autocast_dtype))
-    print(case, loss_error, weight_error)
+    scale = first_scale(case[1])
+    expected = with_masters(
+        weights_dtype, autocast_dtype, scale, factor=Small.factor * 2**32 / scale
+    )
+    loss_error, weight_error = errors(*found, expected)
     loss_tolerance, weight_tolerance = TOLERANCES[weights_dtype or autocast_dtype]
     assert loss_error < loss_tolerance and weight_error < weight_tolerance
 
