@@ -153,7 +153,8 @@ class Engine:
         counted = [] if batch.is_padding else pieces
         loaded = batch.loaded if len(pieces) == 1 else None
         samples = [batches.count_samples(piece, loaded) for piece in counted]
-        weights = map(self._scalar, samples) if self._weighs_samples else map(self._weigh, counted)
+        by_samples = self._weighs_samples or kind == "predict"  # Whose batches may have no labels.
+        weights = map(self._scalar, samples) if by_samples else map(self._weigh, counted)
         count = max(1, self.groups.host_dp.highest(len(counted)))
         key = (self.seed, kind, batch.number, self.groups.dp.index)
         return _Work(

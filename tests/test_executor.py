@@ -316,7 +316,7 @@ def evaluate(layout, schedule):
     trainer, loader = layout.trainer(options, callbacks=[writer]), DataLoader(ROWS[:13], 5)
     return (
         trainer.strategy.coordinates["dp"],
-        trainer.predict(model, loader),
+        trainer.predict(model, DataLoader([{"tokens": row["tokens"]} for row in ROWS[:13]], 5)),
         writer.indices,
         [run(model, loader, verbose=False)[0] for run in (trainer.validate, trainer.test)],
     )

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
+from torch.autograd.graph import _engine_run_backward, get_gradient_edge
 
 from megapar import effects, rng
 from megapar.gradients import Pass, Sink
@@ -69,9 +69,18 @@ class Worker:
         with self._share.forwarding(stage.chunk):
             pass
 
-    def backward(self, passage: Passage, roots: list[Any], gradients: list[Tensor] | None) -> None:
+    def backward(self, passage: Passage, roots: list[Any], gradients: list[Tensor]) -> None:
         with self._pipeline.holding(passage) if self._pipeline else nullcontext():
-            torch.autograd.backward(roots, gradients)
+            # What `torch.autograd.backward` calls, after checks that the engine repeats in C++.
+            _engine_run_backward(
+                tuple(roots),
+                tuple(gradients),
+                False,
+                False,
+                (),
+                allow_unreachable=True,
+                accumulate_grad=True,
+            )
 
 
 def handed_over(output: Any) -> Any:
@@ -167,7 +176,7 @@ class Actions:
         assert self._backward is not None
         kept, gradients = (
             self._returns.pop((chunk, index)),
-            self._gradients.pop((chunk, index), None),
+            self._gradients.pop((chunk, index)),
         )
         if isinstance(gradients, Arrival):
             gradients = self._link.collect_tensors(gradients)
@@ -198,8 +207,9 @@ class Actions:
         self._results[index] = Result(None if loss is None else loss.detach(), extras)
         if self._backward:
             assert loss is not None
-            roots = _differentiable(loss * self._backward.scales[index])
-            self._returns[passage.stage.chunk, index] = _Return(passage, roots)
+            key = passage.stage.chunk, index
+            self._returns[key] = _Return(passage, _differentiable(loss))
+            self._gradients[key] = [self._backward.scales[index]]
 
     def _is_local(self, number: int) -> bool:
         return self._worker.stages[number].rank == self._own[0].rank
