@@ -2,6 +2,7 @@
 
 import json
 import logging
+import pickle
 from functools import partial
 
 import lightning as L
@@ -29,6 +30,7 @@ from tests.support.saving import (
 from tests.support.training import Layout, refusal
 
 ROWS = models.samples(8)
+STRATEGY = megapar.MegatronStrategy
 
 
 def test_the_strategy_makes_its_plugin_from_its_arguments():
@@ -55,11 +57,8 @@ def test_the_strategy_makes_its_plugin_from_its_arguments():
     }
     for holder in (strategy, io.checkpoint_io):
         assert {name: getattr(holder, name) for name in expected} == expected
-    blocking = megapar.MegatronStrategy(ckpt_async_save=False).checkpoint_io
+    blocking = pickle.loads(pickle.dumps(STRATEGY(ckpt_async_save=False))).checkpoint_io
     assert type(blocking) is nl.MegatronCheckpointIO
-
-
-STRATEGY = megapar.MegatronStrategy
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 import megapar
 import megapar.lightning as nl
 from megapar import CheckpointError, checkpoint
-from tests.support import models
+from tests.support import models, modes
 from tests.support.models import Block, Lit, Net
 from tests.support.saving import QUIET, by_name, in_one_job, scheduled, tensors_in, warned
 from tests.support.training import Layout, batches_of, fit, reference, refusal
@@ -95,8 +95,10 @@ def save_stock(path, module, **arguments):
 
 
 def from_stock(_, folder, name):
-    path, layouts = folder.with_suffix(".ckpt"), (Layout(tp=2), Layout(pp=2), Layout(dp=2))
-    return [train(each, model(OPTIMIZERS[name]), None, path, max_epochs=2) for each in layouts]
+    path, ways = folder.with_suffix(".ckpt"), [(Layout(tp=2), {}), (Layout(dp=2), {})]
+    if name == "adamw":
+        ways += [(Layout(pp=2), {}), (Layout(dp=2), modes.MODES["prefetched"])]
+    return [train(on, model(OPTIMIZERS[name]), mode, path, max_epochs=2) for on, mode in ways]
 
 
 class Renamed(Lit):

@@ -60,7 +60,7 @@ def epoch_is_over(trainer: Trainer) -> bool:
 
 def batch_is_unfinished(trainer: Trainer) -> bool:
     """Whether a training batch has been fetched and not trained on. A resumed run repeats it."""
-    progress = trainer.fit_loop.epoch_loop.batch_progress.current
+    progress: Any = trainer.fit_loop.epoch_loop.batch_progress.current
     return progress.ready > progress.processed
 
 

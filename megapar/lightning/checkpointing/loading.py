@@ -1,6 +1,7 @@
 """The strategy's hooks for resuming, and for starting from another run's weights."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 from weakref import WeakSet
 
@@ -28,7 +29,6 @@ class LoadingHooks(CheckpointOptions):
         self._restorer: Restorer | None = None
         self._set_up_by: Trainer | None = None
         self._is_starting = False
-        self._restored: WeakSet[LightningModule] = WeakSet()
 
     def setup(self, trainer: Trainer) -> None:
         self._set_up_by, self._restorer, self._is_starting = trainer, None, True
@@ -173,6 +173,11 @@ class LoadingHooks(CheckpointOptions):
     def _shared_io(self) -> ShardedIO:
         local = (io for io in layers(self._io) if isinstance(io, HierarchicalCheckpointIO))
         return next((io.checkpoint_io for io in local), self._io)
+
+    @cached_property
+    def _restored(self) -> WeakSet[LightningModule]:
+        """The modules that were loaded into. Made late, so that a new strategy can be pickled."""
+        return WeakSet()
 
     @property
     def _opened(self) -> Restorer:

@@ -57,7 +57,7 @@ def find(root: Path, holder: str = "*") -> list[Copy]:
 def state_of(contents: dict[str, Any], save: tuple[str, int], keeps_plain: bool) -> dict[str, Any]:
     """Return what a rank saves of `contents`: its main pieces, and perhaps the plain values."""
     plain, leaves = separate(contents)
-    pieces, boxes = [], {}
+    pieces, boxes = list[ShardedTensor](), {}
     for leaf in leaves:
         if not isinstance(leaf, ShardedTensor) or leaf.prepend_axis_num:
             raise CheckpointError(

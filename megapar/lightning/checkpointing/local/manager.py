@@ -133,11 +133,11 @@ class LocalCheckpointManager:
         found, ranks = self._found, self._ranks
         served = {owner: each.copy for owner, each in found.items() if each.server == ranks.index}
         sources = {owner: copies.opened(copy) for owner, copy in served.items()}
-        plain = sources[0].common()["plain"] if 0 in sources else None
+        plain = sources[0].common()["plain"] if 0 in sources else {}
         parts = {owner: Part(each.server, each.header.boxes) for owner, each in found.items()}
         self._iteration = found[0].copy.iteration
         tensors = LocalTensors(self.describe(self._iteration), parts, sources, ranks)
-        return Contents(ranks.broadcast_object(plain, found[0].server) or {}, tensors)
+        return Contents(ranks.broadcast_object(plain, found[0].server), tensors)
 
     def describe(self, iteration: int | None) -> str:
         return f"the node-local checkpoint of step {iteration} in {self.root}"
