@@ -14,6 +14,25 @@ from megapar.lightning.checkpointing.wrappers import (
     AsyncFinalizableCheckpointIO,
     AsyncFinalizerCallback,
 )
+from megapar.lightning.optim.config import OptimizerConfig
+from megapar.lightning.optim.module import MegatronOptimizerModule
+from megapar.lightning.optim.precision import MegatronMixedPrecision
+from megapar.lightning.optim.schedulers import (
+    CosineAnnealingScheduler,
+    InverseSquareRootAnnealingScheduler,
+    LRSchedulerModule,
+    NoamAnnealingScheduler,
+    NoamHoldAnnealingScheduler,
+    PolynomialDecayAnnealingScheduler,
+    PolynomialHoldDecayAnnealingScheduler,
+    SquareAnnealingScheduler,
+    SquareRootAnnealingScheduler,
+    T5InverseSquareRootAnnealingScheduler,
+    WarmupAnnealingScheduler,
+    WarmupHoldAnnealScheduler,
+    WarmupHoldPolicyScheduler,
+    WarmupPolicyScheduler,
+)
 from megapar.lightning.strategy import MegatronStrategy
 from megapar.optim.configs import DistributedDataParallelConfig
 from megapar.optim.layerzero_config import LayerZeROConfig
@@ -23,14 +42,31 @@ __all__ = [
     "AsyncFinalizerCallback",
     "AutoResume",
     "CliqueReplicationStrategy",
+    "CosineAnnealingScheduler",
     "DistributedDataParallelConfig",
     "HierarchicalCheckpointIO",
+    "InverseSquareRootAnnealingScheduler",
+    "LRSchedulerModule",
     "LayerZeROConfig",
     "LocalCheckpointCallback",
     "LocalCheckpointManager",
     "MegatronCheckpointIO",
+    "MegatronMixedPrecision",
+    "MegatronOptimizerModule",
     "MegatronStrategy",
+    "NoamAnnealingScheduler",
+    "NoamHoldAnnealingScheduler",
+    "OptimizerConfig",
+    "PolynomialDecayAnnealingScheduler",
+    "PolynomialHoldDecayAnnealingScheduler",
     "RestoreConfig",
+    "SquareAnnealingScheduler",
+    "SquareRootAnnealingScheduler",
     "StrictHandling",
+    "T5InverseSquareRootAnnealingScheduler",
+    "WarmupAnnealingScheduler",
+    "WarmupHoldAnnealScheduler",
+    "WarmupHoldPolicyScheduler",
+    "WarmupPolicyScheduler",
     "update_trainer_local_checkpoint_io",
 ]
