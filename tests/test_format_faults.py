@@ -214,6 +214,15 @@ def test_a_save_replaces_any_format(tmp_path, format):
     assert_same(checkpoint.read(save(TENSORS, tmp_path / "a", "megapar")), TENSORS)
 
 
+@pytest.mark.parametrize("format", SHARDED)
+def test_two_saves_are_never_mixed(tmp_path, format):
+    opened = checkpoint.read(save(TENSORS, tmp_path / "a", format))
+    save({key: -tensor for key, tensor in TENSORS.items()}, tmp_path / "a", format)
+    for read in (lambda: opened["w"], opened.source.common):
+        with pytest.raises(CheckpointError, match=r"replaced while|checksum"):
+            read()
+
+
 class MakesFolder:
     def __init__(self, path):
         self.path = str(path)

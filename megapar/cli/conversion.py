@@ -29,19 +29,16 @@ def run(source: Source, args: argparse.Namespace) -> None:
     if args.max_shard_size is not None and args.to != "hf":
         raise ConfigError(f"--max-shard-size applies to --to hf, not to --to {args.to}.")
     path = _destination(source, args.destination, args.overwrite)
-    config = None
-    if args.config is not None:
+    if args.config is None:
+        with explained(f"Cannot read {source.path}"):
+            saved = Run(source, source.common())
+    else:
         # The GPT brings in Lightning, which takes seconds.
         from megapar.cli.config_file import read_config
         from megapar.llm import foreign
 
-        source, config = foreign.completed(source, read_config(args.config))
-    with explained(f"Cannot read {source.path}"):
-        saved = Run(source)
-    if config is not None:
-        saved.entries[GPT_CONFIG] = saved.common[GPT_CONFIG] = config.plain_fields()
-        saved.entries.pop(TRANSFORMERS, None)
-        saved.common.pop(TRANSFORMERS, None)
+        weights, config = foreign.completed(source, read_config(args.config))
+        saved = Run(weights, {GPT_CONFIG: config.plain_fields()})
     source, write = _planned(saved, path, args)
     with bar("converting", source) as progress:
         write(Converter(source, progress.update))

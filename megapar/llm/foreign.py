@@ -101,7 +101,8 @@ def completed(source: Source, config: GPTConfig) -> tuple[View, GPTConfig]:
     for key in seen.tensors:
         if key not in shapes and not views.is_optimizer_state(key):
             raise CheckpointError(f"{source.path} has {key!r}, but a GPT of this config does not")
-    return View(seen, {name: Assembly.of(keys[name], shapes[name]) for name in shapes}), config
+    weights = {name: Assembly.of(keys[name], shapes[name]) for name in shapes}
+    return View(seen, weights, only=True), config
 
 
 def exported(source: Source, config: GPTConfig) -> tuple[View, dict[str, Any]]:

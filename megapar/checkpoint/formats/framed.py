@@ -9,11 +9,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from numpy.typing import NDArray
+
 from megapar.checkpoint._chunks import DTYPES, Chunk, ChunkSource
 from megapar.checkpoint._errors import explained
 from megapar.checkpoint._format import Dims
-from megapar.checkpoint.formats import files
+from megapar.checkpoint.formats import archive, files
 from megapar.checkpoint.formats.files import Span
+from megapar.errors import CheckpointError
 
 
 class Located(NamedTuple):
@@ -41,8 +44,10 @@ def row_major(shape: Dims) -> Dims:
 
 
 class FramedSource(ChunkSource):
-    def __init__(self, format: str, path: Path, folder: Path, entries: Mapping[str, Entry]) -> None:
-        self.folder = folder
+    """`anchor` is a file that every save writes anew. The chunks' files are beside it."""
+
+    def __init__(self, format: str, path: Path, anchor: Path, entries: Mapping[str, Entry]) -> None:
+        self.folder, self._anchor, self._stamp = anchor.parent, anchor, _stamp(anchor)
         self.unchecked: set[str] = set()  # The files read so far that have no checksums.
         self._verified: set[Span] = set()
         self._places = {
@@ -52,7 +57,27 @@ class FramedSource(ChunkSource):
             key: (dtype, shape, [Chunk(*place.span[:2], *box) for *box, place in chunks])
             for key, (dtype, shape, chunks) in entries.items()
         }
-        super().__init__(format, path, listed, folder=folder)
+        super().__init__(format, path, listed, folder=self.folder)
+
+    def read(self, key: str, offset: Dims, shape: Dims, out: NDArray[Any]) -> None:
+        super().read(key, offset, shape, out)
+        self._check_unchanged()
+
+    def value_at(self, span: Span) -> Any:
+        """Return the Python value that `torch.save` wrote there."""
+        return self.built(archive.load(self.folder, span), span.file)
+
+    def built(self, outline: Any, file: str) -> Any:
+        from megapar.checkpoint.formats import values  # It needs torch.
+
+        value = values.build(outline, self.folder, file)
+        self._check_unchanged()
+        return value
+
+    def _check_unchanged(self) -> None:
+        # The next save has the same names and offsets, so its bytes would pass for these.
+        if _stamp(self._anchor) != self._stamp:
+            raise CheckpointError("it was replaced while it was being read. Open it again")
 
     def find(self, place: Any, dtype: str, shape: Dims) -> Located:
         """Return where the chunk of that dtype and shape lies."""
@@ -68,3 +93,8 @@ class FramedSource(ChunkSource):
                 files.verify(self.folder, span)
                 self._verified.add(span)
         return chunk._replace(start=span.start + skip * DTYPES[dtype].itemsize, strides=strides)
+
+
+def _stamp(file: Path) -> tuple[int, int]:
+    status = file.stat()
+    return status.st_ino, status.st_mtime_ns

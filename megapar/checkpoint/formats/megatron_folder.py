@@ -5,8 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from megapar.checkpoint._format import Format
-from megapar.checkpoint.formats import archive, files
-from megapar.checkpoint.formats.files import Span
+from megapar.checkpoint.formats import files
 from megapar.errors import CheckpointError
 
 MARKER = "metadata.json"
@@ -49,12 +48,6 @@ def check_marker(folder: Path, name: str) -> dict[str, Any]:
 def marker(name: str) -> bytes:
     fields = {"sharded_backend": name, "sharded_backend_version": 1}
     return files.json_bytes(fields | {"common_backend": "torch", "common_backend_version": 1})
-
-
-def value_at(folder: Path, span: Span) -> Any:
-    from megapar.checkpoint.formats import values
-
-    return values.build(archive.load(folder, span), folder, span.file)
 
 
 def common_of(value: Any, file: str) -> dict[Any, Any]:

@@ -36,13 +36,11 @@ class Plain(Format):
 
 class _PlainSource(FramedSource):
     def __init__(self, path: Path, entries: dict[str, Entry], rest: Any) -> None:
-        super().__init__(NAME, path, path.parent, entries)
+        super().__init__(NAME, path, path, entries)
         self._rest = rest
 
     def common(self) -> dict[Any, Any]:
-        from megapar.checkpoint.formats import values
-
-        return values.build(self._rest, self.folder, self.path.name)
+        return self.built(self._rest, self.path.name)
 
 
 def contents(folder: Path, name: str) -> tuple[dict[str, Entry], Any]:

@@ -66,13 +66,11 @@ class HuggingFace(Format):
             return path.suffix == ".safetensors" or file.read(9)[4:] == b"\0\0\0\0{"
 
     def manifest(self, path: Path) -> dict[str, Entry]:
-        if not path.is_dir():
-            return _entries(path.parent, path.name)
-        name = next(name for name in _ENTRANCES if (path / name).exists())
-        return _indexed(path, name) if name.endswith(_INDEX) else _entries(path, name)
+        file = _entrance(path)
+        return (_indexed if file.name.endswith(_INDEX) else _entries)(file.parent, file.name)
 
     def open(self, path: Path, manifest: dict[str, Entry]) -> Source:
-        return _Source(NAME, path, path if path.is_dir() else path.parent, manifest)
+        return _Source(NAME, path, _entrance(path), manifest)
 
 
 class _Source(FramedSource):
@@ -81,6 +79,10 @@ class _Source(FramedSource):
         if not (self.path / CONFIG).exists():
             return {}
         return {TRANSFORMERS: {"prefix": "", "config": files.read_json(self.path, CONFIG)}}
+
+
+def _entrance(path: Path) -> Path:
+    return next((path / name for name in _ENTRANCES if (path / name).exists()), path)
 
 
 def _indexed(folder: Path, index: str) -> dict[str, Entry]:

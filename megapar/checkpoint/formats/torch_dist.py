@@ -92,7 +92,8 @@ class TorchDist(megatron_folder.MegatronFormat):
 
 class _Source(FramedSource):
     def __init__(self, format: str, path: Path, listing: Listing) -> None:
-        super().__init__(format, path, megatron_folder.home(path), listing.entries)
+        anchor = megatron_folder.home(path) / dcp_metadata.FILE
+        super().__init__(format, path, anchor, listing.entries)
         self._listing = listing
         self.objects = {name for name in listing.values if _OBJECT_MARK in name} - {_COMMON_OBJECT}
         self._found: dict[Span, Any] = {}
@@ -118,7 +119,7 @@ class _Source(FramedSource):
     def object(self, name: str) -> Any:
         if name not in self._listing.values:
             return super().object(name)
-        value = megatron_folder.value_at(self.folder, self._listing.values[name])
+        value = self.value_at(self._listing.values[name])
         if not isinstance(value, list) or len(value) != 1:
             raise CheckpointError(f"the object {name!r} is not a list of one value")
         return value[0]
@@ -129,9 +130,9 @@ class _Source(FramedSource):
             common = megatron_folder.common_of(self.object(_COMMON_OBJECT), _COMMON_OBJECT)
         elif self._listing.is_ours or (self.folder / COMMON).exists():
             span = files.whole_file(self.folder, COMMON)
-            common = megatron_folder.common_of(megatron_folder.value_at(self.folder, span), COMMON)
+            common = megatron_folder.common_of(self.value_at(span), COMMON)
         loose = {
-            self._listing.nestings[name]: megatron_folder.value_at(self.folder, span)
+            self._listing.nestings[name]: self.value_at(span)
             for name, span in self._listing.values.items()
             if _OBJECT_MARK not in name
         }

@@ -9,7 +9,7 @@ import torch
 
 from megapar.checkpoint._format import Source
 from megapar.checkpoint.formats import views
-from megapar.checkpoint.formats.views import Assembly, View
+from megapar.checkpoint.formats.views import TRANSFORMERS, Assembly, View
 
 _SECTION = "megapar"
 _MASTER = "fp32_param"
@@ -23,15 +23,16 @@ Tensors = Callable[[str], Any]
 class Run:
     """`entries` is Lightning's dict without its tensors. `keys` has each weight's stored key."""
 
-    def __init__(self, source: Source) -> None:
-        self.source, self.common = source, source.common()
+    def __init__(self, source: Source, common: Mapping[Any, Any]) -> None:
+        self.source, self.common = source, common
         ours = self.common.get("lightning")
         self._is_sharded = isinstance(ours, dict) and _SECTION in ours
         self.entries = dict(self.common["lightning"] if self._is_sharded else self.common)
         if self._is_sharded:
-            self.entries |= self.entries.pop(_SECTION)
-            self.entries.pop("seed", None)
-            self.keys: dict[str, str] = self.entries.pop("keys")
+            section = self.entries.pop(_SECTION)
+            self.keys: dict[str, str] = section["keys"]
+            if TRANSFORMERS in section:
+                self.entries[TRANSFORMERS] = section[TRANSFORMERS]
         else:
             self.keys = {key: key for key in source.tensors if not views.is_optimizer_state(key)}
 
@@ -65,11 +66,12 @@ class Run:
         """torch numbers the parameters through all groups, and has no state before a first step."""
         names = [name for group in saved["param_groups"] for name in group["params"]]
         numbers = {name: number for number, name in enumerate(names)}
-        state: dict[int, dict[str, Any]] = {
-            number: {"step": torch.tensor(float(steps))}
-            for name, number in numbers.items()
-            if (steps := saved["steps"].get(name))
-        }
+        state: dict[int, dict[str, Any]]
+        if "state" in saved:  # An optimizer that ran its own step, and has values of its own.
+            state = {numbers[name]: dict(each["rest"]) for name, each in saved["state"].items()}
+        else:
+            stepped = {name: steps for name, steps in saved["steps"].items() if steps}
+            state = {numbers[name]: {"step": torch.tensor(float(n))} for name, n in stepped.items()}
         for key in self.source.tensors:
             found = _BY_NAME.fullmatch(key)
             if found and found[1] != _MASTER and numbers.get(found[2]) in state:

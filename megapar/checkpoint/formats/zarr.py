@@ -118,7 +118,7 @@ class Zarr(megatron_folder.MegatronFormat):
 
 class _Source(FramedSource):
     def __init__(self, path: Path, listing: _Listing) -> None:
-        super().__init__(NAME, path, megatron_folder.home(path), listing.entries)
+        super().__init__(NAME, path, megatron_folder.home(path) / MARKER, listing.entries)
         self.objects = set(listing.objects)
 
     def common(self) -> dict[Any, Any]:
@@ -128,7 +128,7 @@ class _Source(FramedSource):
         return self._value(f"{name}.pt") if name in self.objects else super().object(name)
 
     def _value(self, file: str) -> Any:
-        return megatron_folder.value_at(self.folder, files.whole_file(self.folder, file))
+        return self.value_at(files.whole_file(self.folder, file))
 
 
 def _check_name(key: str) -> None:
