@@ -5,6 +5,7 @@ import json
 import os
 import pickle
 import random
+import resource
 import shutil
 import sys
 import types
@@ -221,6 +222,22 @@ def test_two_saves_are_never_mixed(tmp_path, format):
     for read in (lambda: opened["w"], opened.source.common):
         with pytest.raises(CheckpointError, match=r"replaced while|checksum"):
             read()
+
+
+@pytest.mark.parametrize("format", [*SHARDED, "hf", "ckpt"])
+def test_a_full_disk_leaves_the_checkpoint_before(tmp_path, format, capsys):
+    source = save({"w": torch.ones(1 << 19)}, tmp_path / "source", "megapar")
+    path, limits = save(TENSORS, tmp_path / "a", "zarr"), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))
+    try:
+        status = main(
+            ["checkpoint", "convert", str(source), str(path), "--to", format, "--overwrite"]
+        )
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert status == 1 and "File too large" in capsys.readouterr().err
+    assert_same(checkpoint.read(path), TENSORS)
+    assert sorted(os.listdir(tmp_path)) == ["a", "source"]
 
 
 class MakesFolder:

@@ -210,7 +210,9 @@ def describe(module: Any) -> dict[str, Any]:
     if len(found) != 1:
         return {}
     ((prefix, model),) = found.items()
-    if not hasattr(model.config, "to_json_string"):
+    try:
+        config = json.loads(model.config.to_json_string())
+    except (AttributeError, TypeError, ValueError):  # No save may fail for the sake of an export.
         return {}
-    config = json.loads(model.config.to_json_string()) | {"architectures": [type(model).__name__]}
+    config["architectures"] = [type(model).__name__]
     return {TRANSFORMERS: {"prefix": prefix, "config": config}}
