@@ -44,16 +44,13 @@ def assert_logits(model, tokens, expected):
     torch.testing.assert_close(getattr(found, "logits", found), expected, atol=1e-4, rtol=0)
 
 
-class Predictor(GPTModel):
-    def predict_step(self, tokens):
-        return self(tokens)
-
-
 def predicted(layout, name):
     tokens, _ = forward_of(name)
-    loader = torch.utils.data.DataLoader(tokens, batch_size=len(tokens))
+    loader = torch.utils.data.DataLoader(
+        [{"tokens": row} for row in tokens], batch_size=len(tokens)
+    )
     path = vector(name) / "checkpoint"
-    return layout.trainer().predict(Predictor(config_of(name)), loader, ckpt_path=path)
+    return layout.trainer().predict(GPTModel(config_of(name)), loader, ckpt_path=path)
 
 
 @pytest.mark.parametrize("name", MEGATRON)

@@ -120,8 +120,16 @@ class GPTModel(LightningModule):
         self.log("val_loss", loss, prog_bar=True, sync_dist=True, batch_size=tokens)
         return loss
 
-    def loss_weight(self, batch: Batch) -> Tensor:
+    def predict_step(self, batch: Batch | Tensor, batch_idx: int = 0) -> Tensor:
+        """Return the logits of a batch, which needs no labels and may be the tokens alone."""
+        if isinstance(batch, Tensor):
+            return self(batch)
+        return self(batch["tokens"], batch.get("position_ids"), batch.get("attention_mask"))
+
+    def loss_weight(self, batch: Batch | Tensor) -> Tensor:
         """Return the number of tokens that a step's loss on `batch` is the mean of."""
+        if isinstance(batch, Tensor) or "labels" not in batch:  # A prediction has no loss.
+            return torch.ones(())
         return _token_weights(batch).sum()
 
     def _mean_loss(self, batch: Batch) -> Tensor:
