@@ -161,24 +161,26 @@ def test_a_damaged_source_leaves_the_destination_as_it_was(run, tmp_path, to):
     assert sorted(os.listdir()) == ["a", "b"]
 
 
-def adamw(module):
-    return torch.optim.AdamW(module.parameters(), lr=0.01, eps=1e-3)
-
-
-def built(family):
-    torch.manual_seed(0)
-    return getattr(models, family)(True, adamw)
-
-
 ROWS = models.samples(12)
-FORMAT_OF = {"ours": "zarr", "llama": "megapar"}
+# Each run's model, optimizer and format. NAdam runs its own step, and has state of its own.
+RUNS = {
+    "gpt": (models.ours, torch.optim.AdamW, "zarr"),
+    "nadam": (models.ours, torch.optim.NAdam, "fsdp_dtensor"),
+    "llama": (models.llama, torch.optim.AdamW, "megapar"),
+}
+
+
+def built(name):
+    family, optimizer, _ = RUNS[name]
+    torch.manual_seed(0)
+    return family(True, lambda module: optimizer(module.parameters(), lr=0.01, eps=1e-3))
 
 
 def train_two_steps(layout, folder):
-    for family, format in FORMAT_OF.items():
+    for name, (*_, format) in RUNS.items():
         trainer = layout.trainer({"save_ckpt_format": format})
-        trainer.fit(built(family), layout.loader(ROWS[:8], 4))
-        trainer.save_checkpoint(folder / family)
+        trainer.fit(built(name), layout.loader(ROWS[:8], 4))
+        trainer.save_checkpoint(folder / name)
 
 
 @pytest.fixture(scope="module")
@@ -188,31 +190,32 @@ def runs(tmp_path_factory):
     return folder
 
 
-def trained(family, steps):
-    model = built(family)
+def trained(name, steps):
+    model = built(name)
     reference(model, batches_of(ROWS[: 4 * steps], 4))
     return model.eval()
 
 
-def test_a_run_goes_on_in_plain_lightning(run, runs):
-    assert run("convert", runs / "ours", "plain.ckpt", "--to", "ckpt")[::2] == (0, "")
+@pytest.mark.parametrize("name", ["gpt", "nadam"])
+def test_a_run_goes_on_in_plain_lightning(run, runs, name):
+    assert run("convert", runs / name, "plain.ckpt", "--to", "ckpt")[::2] == (0, "")
     model = GPTModel.load_from_checkpoint("plain.ckpt")
-    torch.testing.assert_close(model.state_dict(), trained("ours", 2).state_dict())
-    model = built("ours")
+    torch.testing.assert_close(model.state_dict(), trained(name, 2).state_dict())
+    model = built(name)
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
     trainer = L.Trainer(accelerator="cpu", max_epochs=2, **quiet)
     trainer.fit(model, Layout().loader(ROWS[8:], 4), ckpt_path="plain.ckpt")
     assert trainer.global_step == 3
-    torch.testing.assert_close(model.state_dict(), trained("ours", 3).state_dict())
+    torch.testing.assert_close(model.state_dict(), trained(name, 3).state_dict())
 
 
-@pytest.mark.parametrize("family", FORMAT_OF)
-def test_a_run_exports_for_transformers(run, runs, family):
-    assert run("convert", runs / family, "model", "--to", "hf")[::2] == (0, "")
+@pytest.mark.parametrize("name", ["gpt", "llama"])
+def test_a_run_exports_for_transformers(run, runs, name):
+    assert run("convert", runs / name, "model", "--to", "hf")[::2] == (0, "")
     opened, report = transformers.AutoModelForCausalLM.from_pretrained(
         "model", output_loading_info=True
     )
     assert not any(report.values())
-    tokens, model = batches_of(ROWS, 4)[0]["tokens"], trained(family, 2)
-    expected = model(tokens) if family == "ours" else model.net(tokens).logits
+    tokens, model = batches_of(ROWS, 4)[0]["tokens"], trained(name, 2)
+    expected = model(tokens) if name == "gpt" else model.net(tokens).logits
     torch.testing.assert_close(opened(tokens).logits, expected, atol=1e-4, rtol=0)
