@@ -114,7 +114,8 @@ def test_a_lightning_file_keeps_its_values_in_the_common_part(tmp_path):
     model(torch.randn(4, 3)).square().sum().backward()
     optimizer.step()
     rare = [Namespace(a=1), deque([1], 3), frozenset([2]), 1j, slice(1, 2), bytearray(b"a")]
-    saved = {"state_dict": model.state_dict(), "optimizer_states": [optimizer.state_dict()]}
+    extra = {"_extra_state": {"scale": torch.ones(1)}}
+    saved = {"state_dict": model.state_dict() | extra, "optimizer_states": [optimizer.state_dict()]}
     more = {"rare": rare, "plainer": [defaultdict(list, a=[1]), io.BytesIO(b"fp8")]}
     torch.save(saved | more | {"values": VALUES}, tmp_path / "last.ckpt")
     moments = {
@@ -126,6 +127,7 @@ def test_a_lightning_file_keeps_its_values_in_the_common_part(tmp_path):
     common = checkpoint.load({}, tmp_path / "last.ckpt")
     assert common["optimizer_states"][0]["state"] == {0: {"step": 1}, 1: {"step": 1}}
     assert repr((common["values"], common["rare"])) == repr((VALUES, rare))
+    assert common["state_dict"] == extra
     assert common["plainer"] == [{"a": [1]}, b"fp8"]
 
 

@@ -71,7 +71,9 @@ def _without_tensors(node: Any, prefix: str, entries: dict[str, Entry], least_nd
     rest = type(node)()
     for name, item in node.items():
         key = f"{prefix}{name}"
-        if not isinstance(item, StoredTensor) or len(item.shape) < least_ndim:
+        if key.endswith("_extra_state") and not isinstance(item, StoredTensor):
+            rest[name] = item  # Its module wants it back in one piece.
+        elif not isinstance(item, StoredTensor) or len(item.shape) < least_ndim:
             rest[name] = _without_tensors(item, f"{key}.", entries, least_ndim)
         elif key in entries:
             raise CheckpointError(f"two of its tensors have the key {key!r}")
