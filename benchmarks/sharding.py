@@ -37,9 +37,9 @@ TINY = replace(LARGE, layers=2, hidden=384, ffn=384, heads=6, vocabulary=64)
 
 MODES = {
     "pytorch": {"ddp": "pytorch"},
-    "optim": fsdp("optim"),
-    "optim_grads": fsdp("optim_grads"),
-    "optim_grads_params": fsdp("optim_grads_params"),
+    "optim": fsdp("optim", bucket_size=None),
+    "optim_grads": fsdp("optim_grads", bucket_size=None),
+    "optim_grads_params": {"fsdp": "megatron"},
     "layerzero": layerzero(zero3_size=NODE),
 }
 

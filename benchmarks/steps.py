@@ -23,6 +23,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import megapar
 from benchmarks import peers
 from benchmarks.models import MAX_NORM, SIZES, Decoder, global_batch
+from tests.support.modes import fsdp
 from tests.support.ranks import launch
 
 WARMUP_STEPS = 3
@@ -52,6 +53,8 @@ class Layout(NamedTuple):
 LAYOUTS = {
     "dp2": Layout(2, {}, "DDP", peers.data_parallel),
     "fsdp2": Layout(2, {"fsdp": "megatron"}, "FSDP2", peers.fully_sharded),
+    # With buckets below its size, the small model too frees each block after each pass.
+    "fsdp2-freed": Layout(2, fsdp(bucket_size=1 << 20), "FSDP2", peers.fully_sharded),
     "tp2": Layout(
         1, {"tensor_model_parallel_size": 2, "tp_plan": TP_PLAN}, "DTensor", peers.tensor_parallel
     ),

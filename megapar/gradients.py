@@ -49,7 +49,7 @@ class Term(NamedTuple):
             buffer.copy_(value.to_dense())
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, repr=False)  # Printing a buffer with no memory would crash.
 class Slot:
     """One parameter's place in a sink."""
 

@@ -4,6 +4,7 @@ Initialisation, gradient reduction, the norm, checkpoints and export read these 
 nothing else about the axes. Every rank has a record for every tensor, held here or not.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -82,6 +83,9 @@ class Placement:
         if self.split is None:
             return self.shape
         return _replaced(self.shape, self.dim, self.split.share(tp_rank))
+
+    def numel(self, tp_rank: int) -> int:
+        return math.prod(self.local_shape(tp_rank))
 
     def pieces(self, tp_rank: int) -> list[Piece]:
         """Return the local tensor as boxes of the whole one."""

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 from megapar import ConfigError
 from megapar._core import kernels
@@ -54,6 +55,39 @@ def test_equals_torch_in_double_precision(name, loss):
         atol=1e-4,
         rtol=1e-4,
     )
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "autocast"])
+@pytest.mark.parametrize("make", [nn.Linear, Conv1D])
+def test_a_split_schedule_leaves_every_weight_gradient_to_the_weight_pass(make, precision):
+    torch.manual_seed(0)
+    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+    layer, x = make(4, 4).to(dtype), torch.randn(3, 5, 4, dtype=dtype, requires_grad=True)
+
+    def loss():
+        with torch.autocast("cpu", enabled=precision == "autocast"):
+            return layer(x).sin().sum()
+
+    expected = torch.autograd.grad(loss(), (layer.weight, layer.bias, x))
+    sink, buffer = Sink(2), torch.zeros(4, 4)
+    sink.attach(Table(layer, 1).named["weight"], buffer)
+    with fused_layers(layer), sink.collecting([Pass(0, 0)], closes=True, splits=True):
+        value = loss()
+        with sink.backward(Pass(0, 0)):
+            value.backward()
+        assert not buffer.any()
+        sink.weights(Pass(0, 0))
+    torch.testing.assert_close((buffer, layer.bias.grad, x.grad), expected, check_dtype=False)
+
+
+def test_autocast_keeps_no_copy_of_a_weight_that_is_freed_between_passes():
+    layer, sink, saved = nn.Linear(512, 256), Sink(2), []
+    slot = sink.attach(Table(layer, 1).named["weight"], torch.zeros(256, 512))
+    slot.is_fleeting = True
+    hooks = torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None)
+    with fused_layers(layer), torch.autocast("cpu"), hooks:
+        assert layer(torch.ones(2, 512, requires_grad=True)).dtype == torch.bfloat16
+    assert [x.data_ptr() for x in saved if x.numel() > 1024] == [layer.weight.data_ptr()]
 
 
 @pytest.mark.parametrize(

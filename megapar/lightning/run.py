@@ -40,7 +40,7 @@ class Run:
         self._trainer, self._groups, self._feeder = trainer, groups, feeder
         self._relay = Relay(module, groups, share.last_rank)
         self._is_announced = False
-        if share.pipeline and module.example_input_array is not None:
+        if (share.pipeline or share.weights.are_sharded) and module.example_input_array is not None:
             module.example_input_array = None
             rank_zero_warn("example_input_array is not used: no rank can run the whole model.")
 

@@ -32,6 +32,8 @@ class MegatronStrategy(CheckpointHooks, OptimizerHooks, ShardingHooks, PipelineH
         pipeline_model_parallel_size: Stages into which the model's list of blocks is cut.
         ckpt_async_save: Write checkpoints in the background. docs/checkpoints.md has the other
             `ckpt_*` arguments, `save_ckpt_format` and `restore_config`.
+        ddp: "megatron", "pytorch" or a `DistributedDataParallelConfig`.
+        fsdp: "megatron" shards gradients and weights too, as far as `ddp` says.
         lazy_init: Build `configure_model` without weights, and make only this rank's.
         use_tp_pp_dp_mapping: Number ranks with pipeline stages, not replicas, next to each other.
         tp_plan: Styles by module path from the LightningModule, with * for any one name. By
@@ -46,6 +48,7 @@ class MegatronStrategy(CheckpointHooks, OptimizerHooks, ShardingHooks, PipelineH
         pipeline_memory_limit: The activations that "auto" may hold, as a multiple of 1F1B's.
         recompute_granularity: "full" or "selective", to make activations again in the backward pass
             and not keep them. The other `recompute_` arguments say which, as in Megatron.
+        layerzero: A `LayerZeROConfig`, or the path of its YAML file.
         process_group_backend: By default "megapar" on CPUs and "nccl" on GPUs.
         timeout: How long a rank waits for the others before it gives up.
     """

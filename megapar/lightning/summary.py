@@ -18,6 +18,11 @@ def summary(share: ModelShare) -> str:
         held = sum(math.prod(r.local_shape(0)) for r in parameters if rank in r.stages)
         layers = _layers(share.pipeline, rank) if share.pipeline else "all layers"
         lines.append(f"  stage {rank}: {layers}, {held:,} parameters on a rank")
+    if (sharding := share.weights.sharding).gradients > 1 or sharding.weights > 1:
+        lines.append(
+            f"  replicas to a copy of the weights {sharding.weights}, gradients "
+            f"{sharding.gradients}, optimizer state {sharding.state}"
+        )
     return "\n".join(lines)
 
 

@@ -75,7 +75,13 @@ class Reducer(Sink):
             if gradients.is_reduced and not gradients.is_transient:  # No step followed after all.
                 gradients.reopen()
         with super().collecting(order, closes, splits, spare_nbytes):
+            held = [b for b, unit in self._unit_of.items() if unit.is_held and b.is_transient]
+            for gradients in held:
+                self._open(gradients)
             yield
+            for gradients in held:
+                gradients.collect()
+                self._close(gradients)
             self._reductions.finish()
 
     @contextmanager
@@ -102,7 +108,7 @@ class Reducer(Sink):
             terms[self._bucket_of[term.slot]].append(term)
         visited = self._walker.visited(*which) if self._transient else set()
         for gradients in self.buckets:
-            if not gradients.is_transient:
+            if not gradients.is_transient or self._unit_of[gradients].is_held:
                 add_terms(terms[gradients])
                 self._start_if_complete(gradients)
             elif self._unit_of[gradients] in visited:
@@ -179,7 +185,7 @@ class Reducer(Sink):
     def _check_none_missed(self, left: list[Term]) -> None:
         """Refuse a gradient that came while its unit was closed."""
         missed = [term.slot for term in left if term.slot.is_transient]
-        missed += [slot for slot in self._transient if slot.parameter.grad is not None]
+        missed += [s for s in self._transient if not s.is_open and s.parameter.grad is not None]
         if missed:
             raise ConfigError(
                 f"{self._table.records[missed[0].index].name!r} got a gradient from outside its "

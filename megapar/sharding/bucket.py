@@ -52,7 +52,7 @@ def lay_out(
 ) -> Iterator["Bucket"]:
     """Yield buckets for `records`, without their values, in an order that all ranks share."""
     kinds = sorted({kind_of(record) for record in records})
-    numels = np.array([math.prod(r.local_shape(groups.tp.index)) for r in records], np.int64)
+    numels = np.array([record.numel(groups.tp.index) for record in records], np.int64)
     numbers = np.array([kinds.index(kind_of(record)) for record in records], np.int64)
     padded = sharding.bucket_multiple // _ALIGNMENT or 1
     shards = math.lcm(tiers.near.size * tiers.far.size, padded)

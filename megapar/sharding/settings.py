@@ -34,6 +34,7 @@ class Sharding:
 
     units: tuple[str, ...] | None = None  # Paths of the modules gathered as one. None finds them.
     ignored: tuple[str, ...] = ()  # Paths of modules whose weights stay whole.
+    held_elements: int = 0  # A rank whose units have no more keeps them gathered through a batch.
 
     # Bounds the temporary memory of a collective, and is far past the size at which links saturate.
     bucket_elements: int = 40_000_000

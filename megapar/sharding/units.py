@@ -26,7 +26,7 @@ class Unit:
     records: list[Placement]
     buckets: list[Bucket] = field(default_factory=list)
     run: object = None  # The same for units whose activations are recomputed together.
-    is_held: bool = False  # Its weights are used outside its calls, so it stays for a whole batch.
+    is_held: bool = False  # It has its weights and whole gradients from end to end of a batch.
 
 
 def find_units(

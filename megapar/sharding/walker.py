@@ -24,7 +24,7 @@ from megapar.sharding.window import Window
 
 
 class Gradients(Protocol):
-    """Told when the backward pass of a unit begins and ends."""
+    """Told when the backward pass of a unit that is not held begins and ends."""
 
     def open(self, unit: Unit) -> None: ...
     def close(self, unit: Unit, again: bool) -> None:
@@ -85,20 +85,16 @@ class Walker:
         tour = self._tour = self._tours[chunk, microbatch]
         tour.at, self._gradients = len(tour.stops), gradients
         try:
-            for unit in self._held():
-                gradients.open(unit)
             if self._sharding.backward_prefetch:
                 self.window.move((), self._after(tour.at))
             yield
             self._retreat(-1)
-            for unit in self._held():
-                gradients.close(unit, again=False)
         finally:
             self._gradients = None
 
     def visited(self, chunk: int, microbatch: int) -> set[Unit]:
         """Return the units that some replica used in this pass."""
-        return {*self._tours[chunk, microbatch].used(), *self._held()}
+        return set(self._tours[chunk, microbatch].used())
 
     # Forward.
 

@@ -46,6 +46,9 @@ class Weights:
         """Take settings that divide the model as the present ones do."""
         self.sharding, self.whole_tiers = sharding, sharding.tiers(self._groups, 1)
         self.walker = Walker(self.units, sharding, self._groups)
+        elements = sum(r.numel(self._groups.tp.index) for unit in self.units for r in unit.records)
+        for unit in self.units if elements <= sharding.held_elements else ():
+            unit.is_held = True
 
     def batch(self, kind: str, is_probe: bool = False) -> AbstractContextManager[None]:
         return self.walker.batch(kind, is_probe) if self.units else nullcontext()

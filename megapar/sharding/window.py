@@ -70,6 +70,7 @@ def guard(unit: Unit) -> list[RemovableHandle]:
     ]
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _require_weights(unit: Unit, *_: Any) -> None:
     for bucket in unit.buckets:
         if bucket.is_fetched:

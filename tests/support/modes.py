@@ -8,6 +8,8 @@ def ddp(**fields):
 
 
 def fsdp(level="optim_grads_params", **fields):
+    """With larger buckets, the blocks of the tests' models would not be worth freeing."""
+    fields = {"bucket_size": 1000} | fields
     return ddp(data_parallel_sharding_strategy=level, **fields) | {"fsdp": "megatron"}
 
 
@@ -22,7 +24,8 @@ MODES = {
     "overlapped": ddp(use_distributed_optimizer=True, bucket_size=900, **OVERLAPS),
     "optim": fsdp("optim", overlap_grad_reduce=True, bucket_size=900, average_in_collective=True),
     "optim_grads": fsdp("optim_grads"),
-    "optim_grads_params": {"fsdp": "megatron"},
+    "optim_grads_params": fsdp(),
+    "small": {"fsdp": "megatron"},
     "prefetched": fsdp(**OVERLAPS),  # As on GPUs.
     "layerzero": layerzero(zero3_size=2),
 }

@@ -15,6 +15,8 @@ from megapar.topology import Topology
 _TORCH_BUCKET_ELEMENTS = (25 << 20) // 4
 _BUCKET_ELEMENTS_PER_REPLICA = 1_000_000  # Keeps each rank's part of a ring large enough.
 _NCCL_PADDING = 1 << 16
+# Freeing this little between passes would save 32 MiB at most, for collectives bound by latency.
+_HELD_ELEMENTS = 1 << 22
 
 
 class _NotOffered(ConfigError, NotImplementedError):
@@ -74,7 +76,10 @@ class Mode:
             return sharding
         # A GPU would idle through every unit's collectives. A CPU has to do their copying itself.
         sharding = replace(
-            sharding, gradients=state, overlaps_reduce=sharding.overlaps_reduce or not on_cpu
+            sharding,
+            held_elements=min(_HELD_ELEMENTS, sharding.bucket_elements),
+            gradients=state,
+            overlaps_reduce=sharding.overlaps_reduce or not on_cpu,
         )
         if self._level == "optim_grads":
             return sharding
