@@ -50,7 +50,7 @@ class Cost(NamedTuple):
 
 
 def formula(mode, size):
-    """The table of docs/sharding.md, for fp32 and Adam."""
+    """The table of docs/sharding.md, for fp32 and Adam. Only the first saves in the background."""
     with torch.device("meta"):
         model = Decoder(size)
     total, unit = (sum(p.numel() for p in m.parameters()) for m in (model, model.blocks[0]))
@@ -58,7 +58,7 @@ def formula(mode, size):
     blocks = size.layers * unit
     rest, ring, gathered = total - blocks, (n - 1) / n, (2 * m * (size.layers - 1) + 1) * unit
     held, sent = {
-        "pytorch": (4 * total, 2 * ring * total),
+        "pytorch": (4 * total + 3 * total / n, 2 * ring * total),
         "optim": (2 * total + 2 * total / n, 2 * ring * total),
         "optim_grads": (
             total + rest + (blocks + 2 * total) / n + unit,

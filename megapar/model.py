@@ -149,6 +149,11 @@ class ModelShare:
         writes = self.is_original(record) and self.groups.dp.index == replica
         return record.pieces(self.groups.tp.index) if writes else []
 
+    def has_true_copy(self, record: Placement) -> bool:
+        """Not of a buffer, whose copies may differ, nor of a weight that is cut or on its way."""
+        bucket = self.weights.bucket_of.get(record)
+        return self.table.of(record.tensor) is not None and not (bucket and bucket.may_hide)
+
     def pieces_to_load(self, record: Placement) -> list[Piece]:
         """Return views of all that this rank keeps of the weight."""
         if (bucket := self.weights.bucket_of.get(record)) and bucket.may_hide:

@@ -140,6 +140,8 @@ def train_and_resume(layout, folder):
     for source, name in zip(RESUMED, RESUMED[1:] + RESUMED[:1], strict=True):
         path = Path(folder, f"{source}1.ckpt")
         resumed[name] = fit(layout, build(), loader, OPTIONS | SETTINGS[name], ckpt_path=path)
+    options = OPTIONS | layerzero(zero3_size=2, ckpt_load_path=Path(folder, "overlapped1.ckpt"))
+    resumed["ckpt_load_path"] = fit(layout, build(), loader, options)
     return results, resumed
 
 
@@ -163,11 +165,9 @@ def test_equals_one_process(runs, name):
     runs[name].history.assert_equals(expected())
 
 
-@pytest.mark.parametrize("name", RESUMED)
+@pytest.mark.parametrize("name", [*RESUMED, "ckpt_load_path"])
 def test_resumes_from_another_mode(job, name):
-    whole = expected()
-    rest = History(whole.losses[1:], whole.gradients[1:], whole.norms[1:], whole.weights)
-    job[1][name].assert_equals(rest)
+    job[1][name].assert_equals(expected().since(1))
 
 
 GATHERS = 2 * MICROBATCHES * (models.LAYERS - 1) + 1  # The block at which a pass turns stays.
@@ -400,6 +400,13 @@ def test_settings_follow_the_device_and_the_optimizer_s_config():
     assert settings(distributed_optimizer=True, **ddp()).state == 4
     assert "OptimizerConfig" in refusal(settings, distributed_optimizer=True, ddp="pytorch")
     assert "use_distributed_optimizer=True" in refusal(settings, instances=2, **ddp())
+
+
+@pytest.mark.parametrize(("asked", "expected"), [(None, False), (True, True)])
+def test_a_cpu_that_shards_makes_no_copy_to_save_unless_asked(asked, expected):
+    strategy = MegatronStrategy(fsdp="megatron", ckpt_async_save=asked)
+    L.Trainer(strategy=strategy, accelerator="cpu", devices=2)
+    assert strategy.unwrapped_checkpoint_io.async_save == expected
 
 
 def test_a_file_gives_the_same_as_its_config(tmp_path):

@@ -45,6 +45,9 @@ class BaseStrategy(DDPStrategy):
         "precision_plugin",
     )
 
+    _default_checkpoint: str | None = None  # To resume from, if a run names none.
+    _saves_memory = False  # The arguments ask for less memory, at some cost in time.
+
     def _configure(self, given: Mapping[str, Any]) -> None:
         """Check and keep the constructor's arguments."""
         self.tensor_model_parallel_size: int = given["tensor_model_parallel_size"]

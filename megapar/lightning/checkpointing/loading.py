@@ -131,8 +131,14 @@ class LoadingHooks(CheckpointOptions):
             if self._is_fitting and (local := self._newer_local_checkpoint()):
                 internals.restore(trainer, local)
             elif trainer.lightning_module not in self._restored:
-                self.selective_restore()
+                self._start_from_arguments()
         self._restorer = None
+
+    def _start_from_arguments(self) -> None:
+        if self._default_checkpoint is None:
+            self.selective_restore()
+        else:
+            internals.restore(self._trainer, self._default_checkpoint)
 
     def _prepare_to_resume(self, restorer: Restorer) -> None:
         contents = restorer.contents

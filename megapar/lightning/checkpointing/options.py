@@ -75,6 +75,14 @@ class CheckpointOptions(BaseStrategy):
         self.restore_config: RestoreConfig | None = given["restore_config"]
         self._checkpoint_io = given["checkpoint_io"]
         self._default_io: ShardedIO | None = None
+        self._chooses_async_save = given["ckpt_async_save"] is None
+
+    def set_world_ranks(self) -> None:
+        super().set_world_ranks()
+        # A background save copies the rank's share, and on a CPU the copy takes training's memory.
+        is_short = self._saves_memory and self.root_device.type == "cpu"
+        if is_short and self._chooses_async_save and self._checkpoint_io is None:
+            self.async_save = False
 
     @property
     def checkpoint_io(self) -> CheckpointIO:

@@ -25,8 +25,7 @@ def weights(share: ModelShare, with_copies: bool) -> dict[str, Shards]:
     entries = {}
     for record in share.table:
         own = share.pieces_to_save(record, in_turns=with_copies)
-        # Copies of a buffer may differ, so none may stand in for another.
-        offers = with_copies and not own and share.table.of(record.tensor)
+        offers = with_copies and not own and share.has_true_copy(record)
         pieces = share.pieces_to_load(record) if offers else own
         entries[record] = Shards(
             record.name, [sharded(record.name, record, piece, not offers) for piece in pieces]

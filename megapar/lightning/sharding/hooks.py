@@ -1,5 +1,6 @@
 """The strategy's arguments and hooks for data parallelism."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -37,6 +38,14 @@ class ShardingHooks(BaseStrategy):
         self.ddp_config, self.layerzero = self._mode.ddp, self._mode.layerzero
         self.fsdp = "megatron" if self.ddp_config.use_megatron_fsdp else None
         self.use_gloo_process_groups: bool = given["use_gloo_process_groups"]
+        self._saves_memory = self.fsdp is not None or self.layerzero is not None
+        if self.layerzero is not None and self.layerzero.ckpt_load_path is not None:
+            if given["restore_config"] is not None:
+                raise ConfigError(
+                    "LayerZeRO's ckpt_load_path and restore_config both name a checkpoint to start "
+                    "from. Pass one of them."
+                )
+            self._default_checkpoint = os.fspath(self.layerzero.ckpt_load_path)
 
     def force_param_sync(self) -> None:
         """Under `overlap_param_gather`, complete the last update's gathers. All ranks must call."""
@@ -87,6 +96,8 @@ class ShardingHooks(BaseStrategy):
         if self.layerzero is None:
             return sharding if in_fp32 is None else replace(sharding, reduces_in_fp32=in_fp32)
         layerzero.check_precision(self.layerzero, self.precision_plugin.precision)
+        if layerzero.is_prepared(self.lightning_module):  # What it has learnt since must stay.
+            self._default_checkpoint = None
         with self.model_sharded_context():
             return layerzero.prepare(self.lightning_module, self.layerzero, sharding)
 

@@ -36,6 +36,10 @@ def check_precision(config: LayerZeROConfig, precision: str) -> None:
         )
 
 
+def is_prepared(model: nn.Module) -> bool:
+    return _PREPARED in vars(model)
+
+
 def prepare(model: nn.Module, config: LayerZeROConfig, sharding: Sharding) -> Sharding:
     """Initialise and cast `model` unless an earlier run has. Return `sharding` with its units."""
     # Found once, before the model is divided and its layers change their classes.
