@@ -10,10 +10,13 @@ from torch.utils.hooks import RemovableHandle
 from megapar.distributed.groups import Groups
 from megapar.placement import Placement, Table
 from megapar.sharding.bucket import Bucket, lay_out
+from megapar.sharding.memory import trim_heap
 from megapar.sharding.settings import Sharding
 from megapar.sharding.units import find_units
 from megapar.sharding.walker import Walker
 from megapar.sharding.window import guard
+
+_WORTH_TRIMMING_NBYTES = 4 << 20
 
 
 class Weights:
@@ -69,6 +72,8 @@ class Weights:
             for record in bucket.records:
                 bucket.fill(record, record.tensor.detach())
             buckets.append(self._add(bucket))
+            if bucket.kept.is_cpu and bucket.kept.nbytes >= _WORTH_TRIMMING_NBYTES:
+                trim_heap()  # The parameters' old memory is too scattered for the state to use.
         return buckets
 
     def flatten_units(self, wanted: set[Placement]) -> None:
