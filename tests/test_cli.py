@@ -80,8 +80,10 @@ def test_help_does_not_import_torch():
 
 def test_it_launches_its_own_ranks_and_learns_the_default_text(tmp_path):
     flags = ["--accelerator=cpu", "--pp=2", "--steps=25", "--batch-size=4", f"--out={tmp_path}"]
+    flags += ["--schedule=zbv", "--recompute=full"]
     done = python("-m", "megapar", "train", *flags, "--prompt=\x1b[2J")
     assert done.returncode == 0, done.stderr
+    assert "stage 0: layers 0, 3 of" in done.stdout
     assert "Warning" not in done.stderr and "Tip" not in done.stderr
     assert len(re.findall(r"^step +\d+/25  loss \d\.\d+  [\d,]+ tokens/s$", done.stdout, re.M)) >= 2
     assert done.stdout.count("A sample:\n\n\\x1b[2J") == 1
@@ -143,6 +145,10 @@ def test_a_run_that_diverges_stops_without_saving(command, tmp_path):
         ("--devices=3 --tp=2", "--tp 2 times --pp 1 must divide the 3 devices"),
         ("--tp=3", "Use one of [1, 2, 4]"),
         ("--pp=3", "more stages than the model's num_layers=2"),
+        ("--pp=2 --schedule=zbv", "2 stages on each rank is more stages than the model's"),
+        ("--pp=2 --schedule=1f1b --chunks=2", "--chunks 2 must be 1 under --schedule 1f1b"),
+        ("--pp=2 --schedule=auto --chunks=3", "must be 1 or 2"),
+        ("--schedule=zbv", "--schedule is for a pipeline"),
         ("--devices=3", "--batch-size 8 must be a multiple of the 3 data-parallel"),
         ("--devices=2 --micro-batch-size=3", "must divide the 4 sequences"),
         ("--devices=8 --batch-size=64", "not enough for a batch of 64"),

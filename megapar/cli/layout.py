@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
+from megapar._core.schedule import generators
 from megapar.cli.ranks import torchrun_shape
 from megapar.errors import ConfigError
 from megapar.llm import GPTConfig
@@ -23,12 +24,14 @@ class Layout:
     devices: int  # On each host.
     tp: int
     pp: int
+    chunks: int | None  # Stages on each rank of a pipeline.
     replica_batch_size: int
     micro_batch_size: int
 
 
 def choose_layout(args: Namespace, config: GPTConfig) -> Layout:
     _check_model(config, args.tp, args.pp)
+    chunks = _chunks(args, config.num_layers)
     accelerator, hosts, devices = _machine(args)
     replicas, left_over = divmod(hosts * devices, args.tp * args.pp)
     if left_over:
@@ -48,7 +51,7 @@ def choose_layout(args: Namespace, config: GPTConfig) -> Layout:
             f"--micro-batch-size {micro} must divide the {share} sequences that each replica "
             f"gets of --batch-size {args.batch_size}. Use one of {_divisors(share)}."
         )
-    return Layout(accelerator, hosts, devices, args.tp, args.pp, share, micro)
+    return Layout(accelerator, hosts, devices, args.tp, args.pp, chunks, share, micro)
 
 
 def _check_model(config: GPTConfig, tp: int, pp: int) -> None:
@@ -64,6 +67,29 @@ def _check_model(config: GPTConfig, tp: int, pp: int) -> None:
             f"--pp {pp} is more stages than the model's num_layers={config.num_layers}. "
             f"Use at most {config.num_layers}."
         )
+
+
+def _chunks(args: Namespace, layers: int) -> int | None:
+    name, given = args.schedule, args.chunks
+    if args.pp == 1:
+        if name or given:
+            flag = "--schedule" if name else "--chunks"
+            raise ConfigError(f"{flag} is for a pipeline. Add --pp 2 or more, or leave it out.")
+        return None
+    fixed = generators()[name][1] if name in generators() else 0
+    chunks: int = given or fixed or (2 if name == "interleaved" else 1)
+    fits = [1, 2] if name == "auto" else [fixed or chunks]
+    if chunks not in fits:
+        raise ConfigError(
+            f"--chunks {chunks} must be {' or '.join(map(str, fits))} under --schedule {name}. "
+            "The schedules interleaved, zero-bubble and gpipe take any number."
+        )
+    if args.pp * chunks > layers:
+        raise ConfigError(
+            f"--pp {args.pp} with {chunks} stages on each rank is more stages than the model's "
+            f"num_layers={layers}. Lower --pp or --chunks, or choose another --schedule."
+        )
+    return chunks
 
 
 def _machine(args: Namespace) -> tuple[str, int, int]:

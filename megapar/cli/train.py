@@ -80,6 +80,9 @@ def run(args: Namespace) -> None:
     strategy = MegatronStrategy(
         tensor_model_parallel_size=layout.tp,
         pipeline_model_parallel_size=layout.pp,
+        virtual_pipeline_model_parallel_size=layout.chunks,
+        pipeline_schedule=args.schedule,
+        recompute_granularity=None if args.recompute == "none" else args.recompute,
         micro_batch_size=layout.micro_batch_size,
         lazy_init=True,
     )

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from megapar.cli.grammar import values
+from megapar.cli.grammar.schedule import NAMES
 
 HELP = "train a GPT on a text file"
 ABOUT = "Train a byte-level GPT on a text file, then print a sample. Run again, it resumes."
@@ -44,7 +45,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="ranks on this host (default: every GPU, or on the CPU --tp times --pp)",
     )
     add("--tp", type=values.count, default=1, metavar="N", help="tensor-parallel size (default: 1)")
-    add("--pp", type=values.count, default=1, metavar="N", help="pipeline stages (default: 1)")
+    add("--pp", type=values.count, default=1, metavar="N", help="pipeline ranks (default: 1)")
+    add(
+        "--schedule",
+        choices=[name for name in NAMES if name != "forward-only"],
+        help="the pipeline's (default: 1f1b, or interleaved with --chunks)",
+    )
+    add(
+        "--chunks",
+        type=values.count,
+        metavar="N",
+        help="virtual stages on each pipeline rank (default: 2 for interleaved and in a V, else 1)",
+    )
+    add(
+        "--recompute",
+        choices=["none", "selective", "full"],
+        default="none",
+        help="what the backward pass runs again, to save memory: attention, or whole layers "
+        "(default: none)",
+    )
     add(
         "--micro-batch-size",
         type=values.count,
