@@ -5,7 +5,7 @@ end of the step, so that `on_validation_epoch_end` finds the same list on every 
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,6 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
+from torch.utils.hooks import RemovableHandle
+
+from megapar import rng
 
 _LARGE_DICT = 256  # A table such as a vocabulary, too costly to look through at every step.
 _LARGE_TENSOR = 1 << 16
@@ -35,13 +38,21 @@ def undone(module: nn.Module) -> AbstractContextManager[None]:
     return _restoring(map(vars, module.modules()), is_thorough=True)
 
 
-def muted(modules: Iterable[nn.Module]) -> AbstractContextManager[None]:
-    """Like `undone`, for just these modules, and cheap enough for every pass.
+@contextmanager
+def muted(modules: Sequence[nn.Module]) -> Iterator[None]:
+    """Like `undone`, and cheap enough for every pass: for a model, then some modules inside it.
 
-    It never waits for a device, and passes over torch's hooks and over large tensors: counters and
-    statistics are small, and a table of masks or positions is only read.
+    It never waits for a device, and passes over large tensors and dicts: counters and statistics
+    are small, and a table of masks, positions or words is only read.
     """
-    return _restoring(map(vars, modules), is_thorough=False)
+    first_hook = RemovableHandle.next_id
+    with _restoring(map(vars, modules), is_thorough=False):
+        yield
+    # A model that adds hooks at its first call has just forgotten doing so, and would add more.
+    for module in modules[0].modules() if RemovableHandle.next_id > first_hook else ():
+        for hooks in module._forward_pre_hooks, module._forward_hooks:
+            for key in [key for key in hooks if key >= first_hook]:
+                del hooks[key]
 
 
 @contextmanager
@@ -70,15 +81,25 @@ def _remember(
     elif isinstance(value, deque | set):
         members, add = list(value), value.extend if isinstance(value, deque) else value.update
         undo += [value.clear, lambda: add(members)]
-    elif isinstance(value, dict):
+    elif isinstance(value, dict) and (is_thorough or len(value) <= _LARGE_DICT):
         entries = dict(value)
         undo.append(lambda: _refill(value, entries))
         for key, entry in entries.items():
-            if isinstance(entry, _CHANGEABLE) and (is_thorough or key not in _TORCH_OWN):
+            if is_thorough and _is_locked(entry):
+                value[key] = entry.clone()
+            elif is_thorough and rng.is_generator(entry):
+                undo.append(partial(rng.set_state, entry, rng.state_of(entry)))
+            elif isinstance(entry, _CHANGEABLE) and (is_thorough or key not in _TORCH_OWN):
                 _remember(entry, undo, seen, is_thorough)
     elif _is_writable(value) and (is_thorough or value.numel() <= _LARGE_TENSOR):
         # By value, not by version: batch norm does not count its changes.
         undo.append(partial(_put_back, value, value.detach().clone(), is_thorough))
+
+
+def _is_locked(value: Any) -> bool:
+    """Whether `value` was made in inference mode, and so cannot be added to outside it."""
+    is_inference = type(value) is Tensor and value.is_inference()
+    return is_inference and not torch.is_inference_mode_enabled()
 
 
 def _is_writable(value: Any) -> bool:

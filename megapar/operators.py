@@ -1,5 +1,7 @@
 """Facts about ATen operators, for the dispatch modes that watch a model run."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -26,6 +28,13 @@ SHAPE_ONLY = {
 
 # These replace every value of their first argument, whatever it was.
 OVERWRITING = {_aten.copy_, _aten.fill_, _aten.normal_, _aten.uniform_, _aten.zero_}
+
+
+@contextmanager
+def uncompiled() -> Iterator[None]:
+    """Run compiled code as it was written. What it meets under a mode, it never compiles again."""
+    with torch.compiler.set_stance("force_eager"):
+        yield
 
 
 def written_by(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:

@@ -4,6 +4,7 @@ They are forward passes through the user's own step. They leave no trace on the 
 ranks reach the same verdict.
 """
 
+import pickle
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -21,7 +22,7 @@ from megapar.nn.parallelize import TensorParallel
 from megapar.pipeline.executor import Executor, Step
 from megapar.pipeline.stage import NO_PIPELINE, Pipeline
 from megapar.pipeline.trace import Trace
-from megapar.pipeline.trees import tensors_in
+from megapar.pipeline.trees import map_leaves, tensors_in
 
 
 class Probe:
@@ -59,14 +60,16 @@ class Probe:
 
     def trace(self, pipeline: Pipeline, microbatch: Any) -> list[set[int]]:
         """Return the records that each stage needs, or refuse a model that cannot be cut."""
+        states = self._generator_states(pipeline)
         with self._sandbox():
-            trace = Trace(pipeline, self._share.table)
+            trace = Trace(self._share.module, pipeline, self._share.table)
 
             def traced(microbatch: Any) -> Any:
                 with trace:
                     return self._step(microbatch)
 
             _, error = self._executor.attempt(traced, microbatch, 0, trace)
+            drawn = dict(self._generator_states(pipeline).items() - states.items())
         for record in sorted(trace.needed, key=lambda record: record.index):
             if not (self._share.holds(record) or record.everywhere):
                 trace.complaint = trace.complaint or (
@@ -76,6 +79,8 @@ class Probe:
                 )
         self._groups.refuse_together(trace.complaint)
         self._raise_together(error)
+        self._groups.refuse_together(self._compare_generators(pipeline, drawn))
+        self._warn_together(trace.warning)
         # Replicas must agree, though their batches may take different branches.
         mine = (self._groups.pp.index, {record.index for record in trace.needed})
         needs: list[set[int]] = [set() for _ in range(self._groups.pp.size)]
@@ -89,9 +94,36 @@ class Probe:
         halves = batches.split(pair, size)
         # All replicas or none, since a step may have collectives of its own.
         is_whole = self._groups.host_dp.any(len(halves) < 2)
-        complaint = None if is_whole else self._compare_halves(pair, halves, weigh)
+        self._warn_together(None if is_whole else self._compare_halves(pair, halves, weigh))
+
+    def _warn_together(self, complaint: str | None) -> None:
         if (complaint := self._groups.first_complaint(complaint)) and self._groups.rank == 0:
             warnings.warn(complaint, stacklevel=2)
+
+    def _generator_states(self, pipeline: Pipeline) -> dict[str, bytes]:
+        """Of the generators that are attributes of modules outside the blocks, by path."""
+        return {
+            f"{path}.{name}".lstrip("."): pickle.dumps(
+                map_leaves(Tensor, Tensor.tolist, rng.state_of(value))
+            )
+            for path, module in self._share.module.named_modules()
+            for name, value in vars(module).items()
+            if rng.is_generator(value) and not path.startswith(f"{pipeline.path}.")
+        }
+
+    def _compare_generators(self, pipeline: Pipeline, drawn: dict[str, bytes]) -> str | None:
+        """Stages that draw noise before the blocks must all draw the same for a microbatch."""
+        by_rank = self._groups.host_pp.all_gather_objects(drawn)
+        early = [each for rank, each in enumerate(by_rank) if rank != pipeline.last_rank]
+        for name in sorted(set().union(*early)):
+            if len(pipeline.own) > 1 or len({each.get(name) for each in by_rank}) > 1:
+                return (
+                    f"The step draws from the random generator {name!r}, but every stage runs the "
+                    "lines before the blocks, and each would get other numbers. Draw from the "
+                    "global generator of torch, NumPy or Python, which all stages seed alike, "
+                    f"{NO_PIPELINE}"
+                )
+        return None
 
     def _compare_halves(
         self, pair: Any, halves: list[Any], weigh: Callable[[Any], Any]

@@ -9,6 +9,7 @@ import hashlib
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -72,6 +73,27 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
     with preserved(device):
         reseed(seed, device)
         yield
+
+
+def is_generator(value: object) -> bool:
+    """Whether `value` is a generator of a model's own, which `reseed` does not reach."""
+    kinds = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
+    return type(value) in kinds
+
+
+def state_of(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)
 
 
 def branch(layer: int, device: torch.device) -> None:

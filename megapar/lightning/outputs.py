@@ -23,8 +23,9 @@ def joined(outputs: Sequence[Any], samples: Sequence[int]) -> Any:
         if any(x.shape[1:] != first.shape[1:] for x in outputs):
             return list(outputs)
         return torch.cat(list(outputs)) if isinstance(first, Tensor) else np.concatenate(outputs)
-    if all(map(_lists_samples, outputs, samples)):
-        return [item for output in outputs for item in output]
+    if _list_samples(outputs, samples):
+        items = [item for output in outputs for item in output]
+        return tuple(items) if isinstance(first, tuple) else items
     children, structures = zip(*map(_children, outputs), strict=True)
     if not structures[0].is_leaf() and all(each == structures[0] for each in structures):
         columns = zip(*children, strict=True)
@@ -37,7 +38,7 @@ def joined(outputs: Sequence[Any], samples: Sequence[int]) -> Any:
 
 def emptied(output: Any, samples: int) -> Any:
     """Return what `output` would be for no samples, so that joining it to others adds nothing."""
-    if _has_rows(output) or _lists_samples(output, samples):
+    if _has_rows(output) or _list_samples([output], [samples]):
         return output[:0]
     children, structure = _children(output)
     if structure.is_leaf():
@@ -49,11 +50,18 @@ def _has_rows(value: Any) -> bool:
     return isinstance(value, _Array) and value.ndim > 0
 
 
-def _lists_samples(value: Any, samples: int) -> bool:
-    """Whether `value` has an item for each sample, rather than being several batched arrays."""
-    if not isinstance(value, list) or len(value) != samples:
+def _list_samples(values: Sequence[Any], samples: Sequence[int]) -> bool:
+    """Whether each value has an item for each sample, rather than being several batched arrays."""
+    pairs = list(zip(values, samples, strict=True))
+    if not all(_is_list(value) and len(value) == count for value, count in pairs):
         return False
-    return not all(_has_rows(item) and len(item) == samples for item in value)
+    return not all(_has_rows(x) and len(x) == count for value, count in pairs for x in value)
+
+
+def _is_list(value: Any) -> bool:
+    """A loader collates strings into tuples."""
+    is_text = type(value) is tuple and all(isinstance(item, str | bytes) for item in value)
+    return is_text or isinstance(value, list)
 
 
 def _children(value: Any) -> tuple[list[Any], TreeSpec]:

@@ -70,7 +70,7 @@ class Worker:
             pass
 
     def backward(self, passage: Passage, roots: list[Any], gradients: list[Tensor]) -> None:
-        with self._pipeline.holding(passage) if self._pipeline else nullcontext():
+        def run() -> None:
             # What `torch.autograd.backward` calls, after checks that the engine repeats in C++.
             _engine_run_backward(
                 tuple(roots),
@@ -81,6 +81,11 @@ class Worker:
                 allow_unreachable=True,
                 accumulate_grad=True,
             )
+
+        if self._pipeline is None:
+            run()
+        else:
+            self._pipeline.backward(passage, run)
 
 
 def handed_over(output: Any) -> Any:

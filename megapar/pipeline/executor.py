@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from megapar import batches, rng
 from megapar.gradients import Pass
 from megapar.model import ModelShare
+from megapar.operators import uncompiled
 from megapar.pipeline.actions import Actions, Backward, Result, Step, Worker, handed_over
 from megapar.pipeline.link import EarlierStageFailed, Link
 from megapar.pipeline.options import AUTO
@@ -100,9 +101,10 @@ class Executor:
                 elif error is not None:
                     raise EarlierStageFailed
                 passage = Passage(stage, 0, handed_over(output), watcher)
-                output = self._worker.forward(passage, step, microbatch, seed)
+                with uncompiled():
+                    output = self._worker.forward(passage, step, microbatch, seed)
                 if watcher is not None:
-                    watcher.finish(output)
+                    watcher.finish(passage, output)
                 if target != self._rank:
                     link.send(output, None, target)
             except Exception as raised:

@@ -90,7 +90,7 @@ def _measurable(schedule: Schedule) -> Schedule:
 def reconcile(schedule: object, dealing: Dealing) -> tuple[str | Schedule, Dealing]:
     """Return `pipeline_schedule` with its default filled in, and `dealing` with its stages."""
     if schedule is None:
-        return ("interleaved" if dealing.chunks > 1 else "1f1b"), dealing
+        schedule = "interleaved" if dealing.chunks > 1 else "1f1b"
     if isinstance(schedule, Schedule):
         _check_own(schedule, dealing.pipeline_model_parallel_size)
         return schedule, _with_stages(dealing, schedule.name, schedule.chunks, schedule.placement)
@@ -101,7 +101,8 @@ def reconcile(schedule: object, dealing: Dealing) -> tuple[str | Schedule, Deali
         )
     if schedule in _IN_A_V or (schedule == AUTO and dealing.chunks > 1):
         return schedule, _with_stages(dealing, schedule, 2, "v")
-    return schedule, _with_stages(dealing, schedule, 1, "loop") if schedule == "1f1b" else dealing
+    chunks = 1 if schedule == "1f1b" else dealing.chunks
+    return schedule, _with_stages(dealing, schedule, chunks, "loop")
 
 
 def _check_own(schedule: Schedule, ranks: int) -> None:

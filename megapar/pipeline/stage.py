@@ -8,9 +8,9 @@ A stage may have no blocks. Before all of them, it passes on what the first bloc
 """
 
 import bisect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, NoReturn, Protocol
 
 import torch
@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from megapar import rng
 from megapar.distributed.groups import Group
 from megapar.errors import ConfigError
+from megapar.pipeline import hooks
 from megapar.pipeline.blocks import costs_around, find_blocks
 from megapar.pipeline.options import PipelineOptions
 from megapar.pipeline.standins import junk
@@ -43,8 +44,9 @@ class Watcher(Protocol):
 
     def skipped(self, index: int, output: Any) -> None: ...
     def delivered(self, index: int) -> None: ...
+    def passed_over(self, index: int, args: Any, kwargs: Any, output: Any) -> None: ...
     def run(self, index: int, call: Callable[[], Any], arguments: Any) -> Any: ...
-    def finish(self, output: Any) -> None: ...
+    def finish(self, passage: "Passage", output: Any) -> None: ...
 
 
 @dataclass
@@ -65,14 +67,35 @@ class _Done(BaseException):
     """Leaves the step. Not an Exception, so that a model's own handlers let it through."""
 
 
+class _Instead(NamedTuple):
+    """What a block of an earlier stage returns."""
+
+    output: Any
+
+
 class _Border(nn.Module):
-    """Mixed into each block's class, to come before its hooks and any recomputation of its own."""
+    """Mixed into each block's class, to come before its hooks and any recomputation of its own.
+
+    Where the whole model is compiled, `torch.compile` passes over the border and takes the block.
+    """
 
     _megapar_place: tuple["Pipeline", int]
 
+    @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        stage, index = self._megapar_place
-        return stage.call(index, super().__call__, args, kwargs)
+        pipeline, index = self._megapar_place
+        entry = pipeline.enter(index, args, kwargs)
+        if isinstance(entry, _Instead):
+            return entry.output
+        passage, args, kwargs = entry
+        if passage.watcher is None:
+            output = super().__call__(*args, **kwargs)
+        else:
+            call = partial(super().__call__, *args, **kwargs)
+            output = passage.watcher.run(index, call, (args, kwargs))
+        if index == passage.stage.blocks.stop - 1:
+            pipeline.keep(passage, output)
+        return output
 
 
 class Pipeline:
@@ -98,6 +121,7 @@ class Pipeline:
         self.last_rank = self.stages[-1].rank
         self._device = device
         self._passage: Passage | None = None
+        self._spare: Tensor | None = None
 
     def name(self, index: int) -> str:
         return f"{self.path}.{index}"
@@ -114,57 +138,66 @@ class Pipeline:
             block.__class__ = classes[plain]
             vars(block)["_megapar_place"] = (self, index)
 
-    @contextmanager
-    def holding(self, passage: Passage) -> Iterator[None]:
-        """Let blocks be called for `passage`: in its forward pass, or again in its backward."""
-        self._passage = passage
-        try:
-            yield
-        finally:
-            self._passage = None
-
     def forward(self, passage: Passage, step: Callable[[], Any]) -> Any:
         """Run `step`. Return its result on the last stage, and what to send on the others."""
         stage = passage.stage
         if stage.number and not (stage.blocks or stage.is_last):
             return passage.received
-        with self.holding(passage):
-            try:
-                result = step()
-            except _Done:
-                result = passage.output
-            else:
-                if passage.next_block != len(self.blocks):
-                    raise ConfigError(
-                        f"The step ended without calling {self.name(passage.next_block or 0)}. A "
-                        "pipeline needs each block called once, in order, as block(x) and not "
-                        f"block.forward(x). Name the right list in pipeline_blocks, {NO_PIPELINE}"
-                    )
+        self._passage = passage
+        try:
+            result = step()
+        except _Done:
+            result = passage.output
+        else:
+            if passage.next_block != len(self.blocks):
+                raise ConfigError(
+                    f"The step ended without calling {self.name(passage.next_block or 0)}. A "
+                    "pipeline needs each block called once, in order, as block(x) and not "
+                    f"block.forward(x). Name the right list in pipeline_blocks, {NO_PIPELINE}"
+                )
+        finally:
+            self._passage = None
         passage.next_block = passage.placeholder = passage.output = None
         return result
 
-    def call(
-        self, index: int, block: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
+    def backward(self, passage: Passage, run: Callable[[], object]) -> None:
+        """Call `run`, in which the model's own checkpointing may call the blocks again."""
+        self._passage = passage
+        try:
+            run()
+        finally:
+            self._passage = None
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def enter(
+        self, index: int, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> _Instead | tuple[Passage, tuple[Any, ...], dict[str, Any]]:
+        """Return what to call a block of this stage with, or the output of an earlier one."""
         passage = self._admit(index)
         stage, own = passage.stage, passage.stage.blocks
-        if index < own.start - 1:
-            return self._skip(passage, index)
         if index < own.start:
-            return self._deliver(passage, index)
+            return _Instead(self._pass_over(passage, index, args, kwargs))
         if index >= own.stop:
             self._leave(passage, index, args, kwargs)
         if index == 0 and stage.number:
             args, kwargs = _with_input(args, kwargs, self._arrive(passage, index))
         rng.branch(index, self._device)
-        if passage.watcher is None:
-            output = block(*args, **kwargs)
-        else:
-            output = passage.watcher.run(index, lambda: block(*args, **kwargs), (args, kwargs))
-        if index == own.stop - 1 and not stage.is_last and passage.next_block is not None:
+        return passage, args, kwargs
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def keep(self, passage: Passage, output: Any) -> None:
+        """Take the output of the stage's last block."""
+        if not passage.stage.is_last and passage.next_block is not None:
             passage.output, passage.versions = output, _versions(output)
-            if own.stop == len(self.blocks):  # No later block would end the step.
+            if passage.stage.blocks.stop == len(self.blocks):  # No later block would end the step.
                 raise _Done
+
+    def _pass_over(self, passage: Passage, index: int, args: tuple[Any, ...], kwargs: Any) -> Any:
+        if passage.watcher is not None:
+            passage.watcher.passed_over(index, args, kwargs, passage.received)
+        is_received = index == passage.stage.blocks.start - 1
+        output = self._deliver(passage, index) if is_received else self._skip(passage, index)
+        hooks.tell_transformers(self.blocks[index], args, output)
         return output
 
     def _admit(self, index: int) -> Passage:
@@ -187,13 +220,22 @@ class Pipeline:
 
     def _skip(self, passage: Passage, index: int) -> Any:
         # Not the received tensors themselves: code between blocks may work on these in place.
-        if passage.placeholder is None or passage.watcher is not None:
-            passage.placeholder = map_leaves(
-                Tensor, lambda x: junk(x.shape, x.dtype, x.device), passage.received
-            )
-        if passage.watcher is not None:
-            passage.watcher.skipped(index, passage.placeholder)
+        if passage.watcher is not None:  # It tells the blocks' outputs apart by their memory.
+            output = map_leaves(Tensor, _junk_like, passage.received)
+            passage.watcher.skipped(index, output)
+            return output
+        if passage.placeholder is None:
+            make = self._spare_like if isinstance(passage.received, Tensor) else _junk_like
+            passage.placeholder = map_leaves(Tensor, make, passage.received)
         return passage.placeholder
+
+    def _spare_like(self, x: Tensor) -> Tensor:
+        """Return junk without filling it anew for each microbatch."""
+        spare = self._spare
+        if spare is None or spare._version or (spare.shape, spare.dtype) != (x.shape, x.dtype):
+            with torch.inference_mode(False):
+                self._spare = spare = _junk_like(x)
+        return spare.detach()
 
     def _deliver(self, passage: Passage, index: int) -> Any:
         if passage.watcher is not None:
@@ -208,7 +250,7 @@ class Pipeline:
                 f"{self.name(index)} is called under reentrant checkpointing, which would stop "
                 "gradients at the edge of a stage. Pass use_reentrant=False to checkpoint()."
             )
-        return map_leaves(Tensor, _Arrival.apply, passage.received)
+        return map_leaves(Tensor, _not_a_leaf, passage.received)
 
     def _leave(
         self, passage: Passage, index: int, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -246,13 +288,10 @@ def _versions(output: Any) -> list[int]:
     return [x._version for x in tensors_in(output) if not x.is_inference()]
 
 
-class _Arrival(torch.autograd.Function):
-    """The same memory, but not a leaf, so that the model may work on it in place."""
+def _junk_like(x: Tensor) -> Tensor:
+    return junk(x.shape, x.dtype, x.device)
 
-    @staticmethod
-    def forward(ctx: Any, received: Tensor) -> Tensor:
-        return received.data
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return grad
+def _not_a_leaf(x: Tensor) -> Tensor:
+    """Return the same memory, neither as a leaf nor as a view, for the model to change in place."""
+    return torch.ops.aten._unsafe_view.default(x, x.shape) if x.requires_grad else x

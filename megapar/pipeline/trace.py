@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from megapar.operators import SHAPE_ONLY, written_by
-from megapar.pipeline.stage import NO_PIPELINE, Pipeline
-from megapar.pipeline.trees import tensors_in
+from megapar.pipeline import hooks
+from megapar.pipeline.stage import NO_PIPELINE, Passage, Pipeline
+from megapar.pipeline.trees import map_leaves, tensors_in
 from megapar.placement import Placement, Table
 
 
@@ -39,14 +40,17 @@ _Labels = frozenset[Placement | _Skipped | _Inside | str]
 class Trace(TorchDispatchMode):
     """Active during the forward passes of a rank's stages, and given to them as their watcher."""
 
-    def __init__(self, pipeline: Pipeline, table: Table) -> None:
+    def __init__(self, model: nn.Module, pipeline: Pipeline, table: Table) -> None:
         super().__init__()
         self.needed: set[Placement] = set()
         self.complaint: str | None = None
+        self.warning: str | None = None
         self._pipeline, self._table = pipeline, table
+        inside = f"{pipeline.path}."
+        self._outside = [each for each in model.named_modules() if not each[0].startswith(inside)]
         self._labels: WeakKeyDictionary[Any, _Labels] = WeakKeyDictionary()
         self._block: int | None = None
-        self._in_epilogue = False
+        self._in_epilogue = self._in_hook = False
         for record in table:
             self._add([record.tensor], frozenset([record]))
 
@@ -57,7 +61,8 @@ class Trace(TorchDispatchMode):
             return result
         labels = self._of(tensors_in((args, kwargs)))
         # A value that reaches Python, as by `item`, can go anywhere.
-        if self._block is not None or self._in_epilogue or isinstance(result, int | float):
+        escapes = isinstance(result, int | float) and not self._in_hook
+        if self._block is not None or self._in_epilogue or escapes:
             self._consume(labels)
         if self._block is not None:
             from_input = any(not isinstance(label, Placement) for label in labels)
@@ -70,6 +75,13 @@ class Trace(TorchDispatchMode):
 
     def delivered(self, index: int) -> None:
         self._in_epilogue = index == len(self._pipeline.blocks) - 1
+
+    def passed_over(self, index: int, args: Any, kwargs: Any, output: Any) -> None:
+        made_up = map_leaves(Tensor, torch.zeros_like, (args, kwargs, output))
+        self.skipped(index, made_up)
+        self._in_hook = True
+        hooks.tell_the_users(self._pipeline.blocks[index], *made_up)
+        self._in_hook = False
 
     def run(self, index: int, call: Callable[[], Any], arguments: Any) -> Any:
         given = tensors_in(arguments)
@@ -85,13 +97,21 @@ class Trace(TorchDispatchMode):
         self.delivered(index)
         return output
 
-    def finish(self, output: Any) -> None:
+    def finish(self, passage: Passage, output: Any) -> None:
         """Note what the stage sends on, or what the step returned."""
         tensors = tensors_in(output)
         self._consume(self._of(tensors))
         # Kernels that work on raw pointers are invisible above, but not to autograd.
-        self.needed.update(filter(None, map(self._table.of, _leaves(tensors))))
+        leaves = list(_leaves(tensors))
+        self.needed.update(filter(None, map(self._table.of, leaves)))
         self._in_epilogue = False
+        waiting = {id(x) for x in tensors_in(passage.received) if x.requires_grad}
+        if waiting and waiting.isdisjoint(map(id, leaves + tensors)):
+            self.warning = (
+                f"No gradient passes back through stage {passage.stage.number}, as after detach(), "
+                "but earlier weights require one. They get zeros where one process gives None, so "
+                "weight decay will shrink them. Freeze them with requires_grad_(False)."
+            )
 
     def _of(self, tensors: Iterable[Tensor]) -> _Labels:
         found = (self._labels.get(x.untyped_storage(), ()) for x in _with_storage(tensors))
@@ -110,15 +130,18 @@ class Trace(TorchDispatchMode):
             elif isinstance(label, _Skipped):
                 self._complain(
                     f"The output of {name(label.skipped)} reaches {user} without passing through "
-                    "the blocks in between, as in `x = x + block(x)` or a long skip, but stages "
-                    "pass on one block's output only. Carry the value through the blocks,"
+                    "the blocks in between, as in `x = x + block(x)`, a long skip or a list of "
+                    "hidden states, but stages pass on one block's output only. Carry the value "
+                    "through the blocks,"
                 )
             elif isinstance(label, _Inside) and label.block != self._block:
                 self._complain_of_side_channel(label.block, f"which reaches {user}")
 
     def _check_nothing_kept(self, index: int, added: list[Tensor]) -> None:
         """Refuse what a later stage might collect, which no trace of that stage could see."""
-        places = {"its arguments": added} | dict(_attributes(self._pipeline.blocks[index]))
+        places = {"its arguments": added}
+        places |= _attributes("its", self._pipeline.blocks[index].named_modules())
+        places |= _attributes("the model's", self._outside)
         for place, value in places.items():
             if _Inside(index) in self._of(x for x in tensors_in(value) if x.grad_fn is not None):
                 self._complain_of_side_channel(index, f"and leaves it in {place}")
@@ -138,10 +161,12 @@ def _with_storage(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
     return (x for x in tensors if x.layout == torch.strided)
 
 
-def _attributes(block: nn.Module) -> Iterator[tuple[str, Any]]:
-    for path, module in block.named_modules():
-        for name, value in vars(module).items():
-            yield f"its attribute {f'{path}.{name}'.lstrip('.')!r}", value
+def _attributes(owner: str, modules: Iterable[tuple[str, nn.Module]]) -> dict[str, Any]:
+    return {
+        f"{owner} attribute {f'{path}.{name}'.lstrip('.')!r}": value
+        for path, module in modules
+        for name, value in vars(module).items()
+    }
 
 
 def _leaves(tensors: list[Tensor]) -> Iterator[Tensor]:

@@ -16,13 +16,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch.distributed import ReduceOp
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from megapar.costs import Costs
 from megapar.distributed.groups import Groups
 from megapar.errors import ConfigError
+from megapar.operators import uncompiled
 from megapar.pipeline.link import Link, Shape
 from megapar.pipeline.options import PipelineOptions
 from megapar.pipeline.trees import tensors_in
@@ -49,7 +49,7 @@ class Tuner:
                 yield
             self._spans[kind, chunk].append(span)
         elif microbatch == 0 and kind != "W":
-            with self._allocations[chunk] as allocations:
+            with uncompiled(), self._allocations[chunk] as allocations:
                 yield
             self._held[kind, chunk] = allocations.alive_nbytes()
         else:
@@ -74,13 +74,14 @@ class Tuner:
             held = [self._held[kind, chunk] for kind in "FB"]
             table[dealing.stage(rank, chunk)] = *times, hop_s, *held
         self._groups.host_world.all_reduce(torch.from_numpy(table), ReduceOp.MAX)
-        f, b, w, comm, kept, left = table.T
-        return Costs(f=f, b=b, w=w, comm=comm.max(), mem_f=kept, mem_b=left - kept)
+        table[:, -1] -= table[:, -2]
+        f, b, w, comm, kept, changed = table.T.tolist()
+        return Costs(f=f, b=b, w=w, comm=max(comm), mem_f=kept, mem_b=changed)
 
     def _search(self, costs: Costs) -> Schedule:
         ranks, microbatches = self._groups.pp.size, self._microbatches
         chunks, multiple = self._options.dealing.chunks, self._options.memory_limit or 1.0
-        by_rank: NDArray[np.float64] = np.reshape(costs.mem_f, (ranks, chunks)).sum(axis=1)
+        by_rank = np.reshape(costs.mem_f, (ranks, chunks)).sum(axis=1).tolist()
         of_1f1b = Schedule("1f1b", ranks, microbatches).simulate(Costs(mem_f=by_rank)).peak_memory
         alone = Schedule("gpipe", ranks, 1, chunks, placement=self._options.dealing.placement)
         least = alone.simulate(costs).peak_memory
