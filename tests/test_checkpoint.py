@@ -76,15 +76,16 @@ def save_tilings(folder, seeds):
             if piece.replica_id in (1, (0, 1)):
                 piece.data.zero_()
         common = {"rank": dist.get_rank() if dist.is_initialized() else 0}
-        checkpoint.save({"pieces": pieces, **common}, folder / f"{seed}.ckpt").wait()
+        path, background = folder / f"{seed}.ckpt", seed % 2 == 1
+        checkpoint.save({"pieces": pieces, **common}, path, background).wait()
 
 
-def load_other_tilings(folder, seeds):
+def load_other_tilings(folder, seeds, **options):
     for seed in seeds:
         expected, pieces = (random_pieces(random_arrays(seed), seed + 1000) for _ in range(2))
         for piece in pieces:
             piece.data.fill_(1)
-        common = checkpoint.load({"elsewhere": pieces}, folder / f"{seed}.ckpt")
+        common = checkpoint.load({"elsewhere": pieces}, folder / f"{seed}.ckpt", **options)
         assert common == {"pieces": [], "rank": 0}
         for piece, wanted in zip(pieces, expected, strict=True):
             assert torch.equal(piece.data, wanted.data), (seed, piece.key)
@@ -142,6 +143,19 @@ def test_the_safetensors_library_reads_the_shards(tmp_path):
         tensors[key + suffix] = tensors.pop(key)
     expected = tensors | {"w[0:1,0:4]": w[:1], "w[1:3,0:4]": w[1:]}
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_every_dtype_keeps_every_bit(tmp_path, background):
+    noise = torch.randint(256, (6, 32), generator=torch.Generator().manual_seed(0)).byte()
+    noise[0] = 255  # A NaN with a payload, at every width.
+    names = [name for name in checkpoint._chunks.DTYPES if name != "bool"]
+    saved = {name: whole(name, noise.view(getattr(torch, name)).T) for name in names}
+    checkpoint.save(saved, tmp_path / "a", background).wait()
+    found = {name: torch.zeros_like(noise) for name in names}
+    asked = {name: whole(name, each.view(getattr(torch, name)).T) for name, each in found.items()}
+    checkpoint.load(asked, tmp_path / "a")
+    assert [name for name, each in found.items() if not each.equal(noise)] == []
 
 
 def test_load_converts_floats_and_fills_parameters(tmp_path):

@@ -2,10 +2,13 @@
 
 import errno
 import itertools
+import json
 import os
 import resource
 import shutil
 import signal
+import subprocess
+import sys
 import warnings
 from pathlib import Path
 
@@ -18,6 +21,8 @@ import tests.support.strict  # noqa: F401  (likewise)
 from megapar import CheckpointError, checkpoint
 from megapar._core import checkpoint as core
 from megapar.checkpoint import ShardedTensor
+from tests.support import faults
+from tests.support.faults import refuse_exchange
 from tests.support.ranks import launch
 
 INDEX, SHARD = "megapar.index", "rank-00000.safetensors"
@@ -54,10 +59,6 @@ def path(tmp_path):
 @pytest.fixture(params=["exchange", "no exchange"])
 def can_exchange(request):
     return request.param == "exchange"
-
-
-def refuse_exchange(*_):
-    raise OSError(errno.EINVAL, "as on NFS")
 
 
 def cyclic():
@@ -121,7 +122,7 @@ def test_every_flipped_bit_truncation_and_missing_file_is_noticed(path, name):
     for position in range(size):
         flip(file, position)
         with pytest.raises(CheckpointError, match=name):
-            value_at(path)
+            checkpoint.verify(path) if position % 2 else value_at(path)
         flip(file, position)
     assert value_at(path) == 1
     for damage in lambda: os.truncate(file, size - 1), lambda: os.truncate(file, 0), file.unlink:
@@ -282,6 +283,18 @@ def break_each_step(path, can_exchange, kill):
 def test_a_broken_save_leaves_the_old_checkpoint_or_the_new(path, can_exchange, kill):
     [values] = launch(1, break_each_step, path, can_exchange, kill)
     assert values == sorted(values) and values.count(1) >= 5 and values.count(2) >= 3
+
+
+def test_each_failing_system_call_and_random_kills_leave_a_whole_checkpoint(tmp_path):
+    command = [sys.executable, "-m", faults.__name__, "calls", "kills", "--count", "6"]
+    options = {"env": faults.preloading(tmp_path), "cwd": Path(__file__).parents[1]}
+    found = json.loads(subprocess.check_output(command, timeout=300, **options))
+    broken = found["calls"]
+    writes = {"open", "pwrite", "fsync", "close"}
+    assert writes <= set(broken["background save, rank 1"])
+    assert writes | {"mkdir", "renameat2", "unlinkat"} <= set(broken["background save, rank 0"])
+    assert broken["save without exchange"]["rename"] >= 3 and broken["load, rank 1"]["pread"] >= 3
+    assert sum(n for name, n in found["kills"].items() if name.startswith("same")) == 6
 
 
 def test_the_binding_checks_its_arguments(path):
