@@ -153,6 +153,22 @@ def test_a_load_reads_little_more_than_its_box(tmp_path, box):
     assert piece.data.equal(w[box])
 
 
+@pytest.mark.parametrize("saved_parts", [1, 3])
+@pytest.mark.parametrize("box", [np.s_[:, :, 1024:2048], np.s_[:, 1:68, 1024:], np.s_[:, :, :]])
+def test_rows_of_whole_blocks_are_scattered_into_place_and_verified(tmp_path, saved_parts, box):
+    w = torch.arange(2 * 70 * 3072.0).view(2, 70, 3072)
+    cells = enumerate(w.chunk(saved_parts, 2))
+    saved = [ShardedTensor.from_rank_offsets("w", c, (2, i, saved_parts)) for i, c in cells]
+    checkpoint.save({"w": saved}, tmp_path / "a")
+    piece = ShardedTensor("w", torch.zeros(w[box].shape), w.shape, [s.start or 0 for s in box])
+    checkpoint.load({"w": piece}, tmp_path / "a")
+    assert piece.data.equal(w[box])
+    file = tmp_path / "a" / "rank-00000.safetensors"
+    file.write_bytes(file.read_bytes().replace(w[1, 66, 1500:1502].numpy().tobytes(), bytes(8)))
+    with pytest.raises(CheckpointError, match="checksum of 'w'"):
+        checkpoint.load({"w": piece}, tmp_path / "a")
+
+
 @pytest.mark.parametrize("directly", [True, False])
 def test_a_converted_piece_passes_through_slabs_unless_it_is_staged(
     tmp_path, monkeypatch, directly

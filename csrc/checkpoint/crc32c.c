@@ -25,7 +25,7 @@ static uint32_t advance_portable(uint32_t crc, const uint8_t *data, size_t nbyte
 
 #if defined(__x86_64__)
 #define HAS_INSTRUCTION __builtin_cpu_supports("sse4.2")
-#define INSTRUCTION(crc, word) __asm__("crc32q %1, %0" : "+r"(crc) : "r"(word))
+#define INSTRUCTION(crc, word) __asm__("crc32q %1, %0" : "+r"(crc) : "rm"(word))
 #elif defined(__aarch64__)
 #include <sys/auxv.h>
 #define HAS_INSTRUCTION (getauxval(AT_HWCAP) & HWCAP_CRC32)

@@ -1,12 +1,13 @@
 /* Fills a box from the chunks that meet it. No native byte is accepted without its checksum.
  *
- * Long runs of bytes go from the file straight into place. Short ones, and blocks that are needed
- * only in part, pass through a window, which reaches as far as the runs lie close together. */
+ * Runs of whole blocks go from the file straight into place, many to a system call. Other runs pass
+ * through a window, which reaches as far as they lie close together. */
 #include <errno.h>
 #include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 #include "checkpoint/internal.h"
@@ -14,8 +15,10 @@
 enum {
     MAX_OPEN = 64,
     CHECKED_AT_ONCE = 128, /* Blocks. */
-    PAGE_NBYTES = 1 << 12, /* A shorter gap between runs is not worth a system call to skip. */
-    LONG_RUN = 1 << 16,    /* A longer run is worth a system call to save a copy. */
+    SHORT_GAP = 1 << 13,   /* Between runs: it is cheaper to read than a system call to skip. */
+    SCATTERED_RUNS = 64,
+    MIN_SCATTERED = 1 << 10, /* The kernel takes longer over a shorter run than we do. */
+    LONG_RUN = 1 << 16,      /* A longer run is worth a system call to save a copy. */
 };
 
 typedef struct {
@@ -148,7 +151,7 @@ static mp_status open_chunk(request *r, const mp_chunk *chunk) {
 
 /* ---- Blocks: positions count from the start of the chunk ---- */
 
-static mp_status verify(const request *r, const uint8_t *data, int64_t nbytes, int64_t at) {
+static mp_status verify_batch(const request *r, const uint8_t *data, int64_t nbytes, int64_t at) {
     int64_t block = r->file->block_nbytes;
     const uint8_t *expected = r->reader->heads[r->chunk->file] + r->chunk->checksums_offset;
     uint32_t found[CHECKED_AT_ONCE];
@@ -160,12 +163,16 @@ static mp_status verify(const request *r, const uint8_t *data, int64_t nbytes, i
                    r->file->name, r->tensor->key, r->start + at, r->start + at + nbytes);
 }
 
-static mp_status read_blocks(const request *r, uint8_t *to, int64_t nbytes, int64_t at) {
-    MP_TRY(read_at(r, to, nbytes, r->start + at));
+static mp_status verify(const request *r, const uint8_t *data, int64_t nbytes, int64_t at) {
     int64_t step = CHECKED_AT_ONCE * r->file->block_nbytes;
     for (int64_t done = 0; !r->file->is_foreign && done < nbytes; done += step)
-        MP_TRY(verify(r, to + done, mp_min(step, nbytes - done), at + done));
+        MP_TRY(verify_batch(r, data + done, mp_min(step, nbytes - done), at + done));
     return MP_OK;
+}
+
+static mp_status read_blocks(const request *r, uint8_t *to, int64_t nbytes, int64_t at) {
+    MP_TRY(read_at(r, to, nbytes, r->start + at));
+    return verify(r, to, nbytes, at);
 }
 
 /* The end of the block that ends at or after `position`. */
@@ -266,12 +273,60 @@ static void plan_walk(const request *r, const mp_range *overlap, walk *w) {
             add_loop(w, (loop){0, count, from_stride, to_stride});
         to_stride *= length_of(r->box[axis]);
     }
-    int64_t short_gap = mp_max(r->file->block_nbytes, PAGE_NBYTES);
+    int64_t short_gap = mp_max(r->file->block_nbytes - 1, SHORT_GAP);
     for (w->span = w->run; w->nclose < w->nloops; w->nclose++) {
         const loop *next = &w->loops[w->nclose];
-        if (next->from_stride - w->span >= short_gap) break;
+        if (next->from_stride - w->span > short_gap) break;
         w->span += (next->count - 1) * next->from_stride;
     }
+}
+
+/* Whether every run of the innermost loop is whole blocks, with at most a short gap after it. */
+static bool can_scatter(const request *r, const walk *w) {
+    if (w->nclose == 0 || w->run < MIN_SCATTERED || w->run >= LONG_RUN) return false;
+    int64_t block = r->file->block_nbytes, gap = w->loops[0].from_stride - w->run;
+    bool is_aligned = w->from % block == 0 && w->run % block == 0;
+    for (int i = 0; i < w->nloops; i++)
+        is_aligned = is_aligned && w->loops[i].from_stride % block == 0;
+    return is_aligned && gap >= 0 && gap <= SHORT_GAP;
+}
+
+/* Reads `count` runs of the innermost loop with one system call, and drops the gaps unverified. */
+static mp_status scatter_runs(const request *r, const walk *w, int64_t first, int64_t count) {
+    const loop *inner = w->loops;
+    uint8_t *to = r->out + w->to + first * inner->to_stride, dropped[SHORT_GAP];
+    int64_t at = w->from + first * inner->from_stride;
+    struct iovec places[2 * SCATTERED_RUNS];
+    for (int64_t i = 0; i < count; i++) {
+        places[2 * i] = (struct iovec){to + i * inner->to_stride, (size_t)w->run};
+        places[2 * i + 1] = (struct iovec){dropped, (size_t)(inner->from_stride - w->run)};
+    }
+    ssize_t got = preadv(r->descriptor, places, (int)(2 * count - 1), r->start + at);
+    if (got < 0 && errno != EINTR) return unreadable(r);
+    for (int64_t i = 0; i < count; i++, to += inner->to_stride, at += inner->from_stride) {
+        if (got < i * inner->from_stride + w->run) MP_TRY(read_at(r, to, w->run, r->start + at));
+        MP_TRY(verify(r, to, w->run, at));
+    }
+    return MP_OK;
+}
+
+static mp_status read_inner_loop(const request *r, const walk *w) {
+    for (int64_t first = 0, count = w->loops[0].count; first < count; first += SCATTERED_RUNS)
+        MP_TRY(scatter_runs(r, w, first, mp_min(SCATTERED_RUNS, count - first)));
+    return MP_OK;
+}
+
+/* Steps the loops from `first` outwards. Returns the one that advanced, or `nloops` at the end. */
+static int advance(walk *w, int first) {
+    for (int i = first; i < w->nloops; i++) {
+        loop *each = &w->loops[i];
+        int64_t steps = each->index + 1 < each->count ? 1 : -each->index;
+        each->index += steps;
+        w->from += steps * each->from_stride;
+        w->to += steps * each->to_stride;
+        if (steps > 0) return i;
+    }
+    return w->nloops;
 }
 
 static mp_status read_overlap(void *context, const mp_chunk *chunk, const mp_range *overlap) {
@@ -280,19 +335,14 @@ static mp_status read_overlap(void *context, const mp_chunk *chunk, const mp_ran
     MP_TRY(locate_chunk(r));
     walk w;
     plan_walk(r, overlap, &w);
-    for (int moved = w.nclose;;) {
-        if (moved >= w.nclose) r->horizon = w.from + w.span;
-        MP_TRY(read_run(r, r->out + w.to, w.run, w.from));
-        for (moved = 0; moved < w.nloops; moved++) {
-            loop *each = &w.loops[moved];
-            int64_t steps = each->index + 1 < each->count ? 1 : -each->index;
-            each->index += steps;
-            w.from += steps * each->from_stride;
-            w.to += steps * each->to_stride;
-            if (steps > 0) break;
-        }
-        if (moved == w.nloops) return MP_OK;
-    }
+    bool scatters = can_scatter(r, &w);
+    int advanced = w.nclose;
+    do {
+        if (advanced >= w.nclose) r->horizon = w.from + w.span;
+        MP_TRY(scatters ? read_inner_loop(r, &w) : read_run(r, r->out + w.to, w.run, w.from));
+        advanced = advance(&w, scatters ? 1 : 0);
+    } while (advanced < w.nloops);
+    return MP_OK;
 }
 
 mp_status mp_reader_read(mp_reader *reader, const char *key, int ndim, const mp_range *box,

@@ -258,9 +258,8 @@ def _box(
 ) -> tuple[Dims, Dims]:
     shape = _counts(key, "global_shape", global_shape)
     offset = _counts(key, "global_offset", global_offset)
-    if not len(shape) == len(offset) == len(extent) or any(
-        start + size > whole for start, size, whole in zip(offset, extent, shape, strict=True)
-    ):
+    stops = map(operator.add, offset, extent)
+    if not len(shape) == len(offset) == len(extent) or any(map(operator.gt, stops, shape)):
         raise CheckpointError(
             f"{key!r} has data of shape {tuple(extent)} at global_offset={offset}, "
             f"which is not a box within global_shape={shape}"
@@ -276,7 +275,7 @@ def _is_main(leaf: ShardedTensor | ShardedObject) -> bool:
 def _counts(key: str, name: str, value: Sequence[int]) -> tuple[int, ...]:
     try:
         counts = tuple(map(operator.index, value))
-        if len(counts) <= _MAX_DIMS and all(0 <= count < 2**60 for count in counts):
+        if not counts or (len(counts) <= _MAX_DIMS and min(counts) >= 0 and max(counts) < 2**60):
             return counts
     except TypeError:
         pass
