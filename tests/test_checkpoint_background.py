@@ -252,6 +252,23 @@ def a_plan_is_reused_until_a_rank_changes(folder):
     core.plan = plan
 
 
+def ranks_that_disagree_are_refused(folder):
+    is_first = dist.get_rank() == 0
+    with pytest.raises(CheckpointError, match="async_save must be the same on all ranks"):
+        checkpoint.save(state_of(1), folder / "a", async_save=is_first)
+    checkpoint.save(state_of(1), folder / "a")
+    with pytest.raises(CheckpointError, match="parallel_load must be the same on all ranks"):
+        checkpoint.load(state_of(1), folder / "a", parallel_load=is_first)
+
+
+def a_forked_loader_does_not_disturb_the_queue(folder):
+    for value in range(2):
+        checkpoint.save(state_of(value), folder / "a", async_save=True)
+        assert len(list(torch.utils.data.DataLoader(range(2), num_workers=1))) == 2
+        assert value_at(folder / "a") == value
+        dist.barrier()
+
+
 def a_silent_rank_is_named(folder):
     saver = Saver(timeout=timedelta(seconds=1))
     with held(saver) as gate:
@@ -294,6 +311,8 @@ def test_on_two_ranks(tmp_path, backend):
         the_commit_needs_no_help_from_the_training_loop,
         a_plan_is_reused_until_a_rank_changes,
         a_read_only_folder_is_refused,
+        ranks_that_disagree_are_refused,
+        a_forked_loader_does_not_disturb_the_queue,
         *[a_silent_rank_is_named] * (backend == "gloo"),
     ]
     launch(2, run_cases, tmp_path, cases, backend=backend)

@@ -21,8 +21,8 @@ from megapar.checkpoint._chunks import DTYPES
 from megapar.checkpoint._format import Format, LazyTensor, Share, Stored, format_named
 from megapar.checkpoint._native import OBJECT
 from megapar.checkpoint._pending import phase
-from megapar.checkpoint._plan import Holdings, PlanCache
-from megapar.checkpoint._ranks import Ranks
+from megapar.checkpoint._plan import Holdings, Plan, PlanCache
+from megapar.checkpoint._ranks import Ranks, require_same
 from megapar.checkpoint._sharded import Piece, Value, memory_of, on_host, split
 from megapar.checkpoint._snapshot import Buffer
 from megapar.errors import CheckpointError
@@ -60,6 +60,7 @@ class Job:
         self,
         state: Mapping[Any, Any],
         path: _folder.AnyPath,
+        async_save: bool,
         ranks: Ranks,
         options: Options,
         cache: PlanCache,
@@ -72,12 +73,18 @@ class Job:
         if not options.assume_constant_structure:
             cache.forget()
             cache = PlanCache()
+
+        def report() -> tuple[Holdings | None, dict[str, object]]:
+            holdings = cache.report(self._describe(state, options))
+            return holdings, {"async_save": bool(async_save), "format": self._format.name}
+
+        def decide(reports: list[Any]) -> tuple[Path, Plan | None]:
+            require_same([settings for _, settings in reports])
+            return _folder.local_path(path), cache.decide([holdings for holdings, _ in reports])
+
         try:
             with phase("planning", path):
-                self.target, plan = ranks.step(
-                    lambda: cache.report(self._describe(state, options)),
-                    lambda reports: (_folder.local_path(path), cache.decide(reports)),
-                )
+                self.target, plan = ranks.step(report, decide)
         except BaseException:
             cache.forget()
             raise

@@ -2,7 +2,7 @@
 
 import pickle
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any, TypeAlias, TypeVar
@@ -29,6 +29,17 @@ def group_of(group: AnyGroup) -> dist.ProcessGroup | None:
     if isinstance(group, Alone):
         return None
     return dist.group.WORLD if group is None else group
+
+
+def require_same(settings: Sequence[Mapping[str, object]]) -> None:
+    """Refuse settings that would lead the ranks, which gave them in order, to different steps."""
+    for rank, each in enumerate(settings):
+        for name, value in each.items():
+            if value != settings[0][name]:
+                raise CheckpointError(
+                    f"{name} must be the same on all ranks, but is {settings[0][name]!r} on the "
+                    f"group's rank 0 and {value!r} on its rank {rank}"
+                )
 
 
 class Ranks:

@@ -75,7 +75,7 @@ class Saver:
         ranks, kept = Ranks(self._group, f"Cannot save {path}"), self._kept
         with phase("waiting for earlier saves", path):
             kept.queue.settle(ranks, blocking=not async_save)
-        job = Job(state, path, ranks, self._options, kept.plan)
+        job = Job(state, path, async_save, ranks, self._options, kept.plan)
         if not kept.queue.outstanding:
             wait_for(job.target, raising=False)  # Another saver's.
         if not async_save:
@@ -195,9 +195,9 @@ def _finished() -> Pending:
     return pending
 
 
-# So that the function `save`, too, has one queue and one set of buffers for each group.
-_kept_for: WeakKeyDictionary[object, _Kept] = WeakKeyDictionary()
-os.register_at_fork(after_in_child=_kept_for.clear)
+# So that the function `save`, too, has one queue and one set of buffers for each group. By process
+# id: a forked child can neither use its parent's thread and connections nor safely free them.
+_kept_for: WeakKeyDictionary[object, dict[int, _Kept]] = WeakKeyDictionary()
 
 
 def save(
@@ -216,5 +216,5 @@ def save(
     """
     saver = Saver(group, **options)
     owner = Ranks(group, f"Cannot save {path}").group or ALONE
-    saver._kept = _kept_for.setdefault(owner, saver._kept)
+    saver._kept = _kept_for.setdefault(owner, {}).setdefault(os.getpid(), saver._kept)
     return saver.save(state, path, async_save)

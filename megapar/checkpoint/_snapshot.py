@@ -17,6 +17,7 @@ from megapar.checkpoint._pending import Pending
 from megapar.errors import CheckpointError
 
 _ALIGNMENT = 64
+_MADV_WIPEONFORK = 18
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device.
 
 
@@ -64,7 +65,7 @@ class Buffer:
             self.release()
             pages = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
             # Shared with a forked loader, every page would be copied again at the next save.
-            for advice in mmap.MADV_DONTFORK, mmap.MADV_HUGEPAGE:
+            for advice in _MADV_WIPEONFORK, mmap.MADV_HUGEPAGE:
                 with suppress(OSError):
                     pages.madvise(advice)
             self._memory = np.frombuffer(pages, np.uint8)
