@@ -227,11 +227,36 @@ static void test_mutated_indexes(void) {
     mp_catalog_free(catalog);
 }
 
+enum { JOBS = 50 };
+
+typedef struct {
+    size_t failing;
+    int runs[JOBS];
+} jobs;
+
+static mp_status count_run(void *context, size_t number, mp_error *why) {
+    jobs *all = context;
+    all->runs[number]++;
+    return number == all->failing ? mp_fail(why, MP_SYSTEM, "job failed") : MP_OK;
+}
+
+static void test_jobs(void) {
+    for (size_t threads = 1; threads < 100; threads *= 3) {
+        jobs fine = {.failing = JOBS}, broken = {.failing = 7};
+        CHECK(mp_run_jobs(count_run, &fine, JOBS, threads, &err) == MP_OK);
+        CHECK(mp_run_jobs(count_run, &broken, JOBS, threads, &err) == MP_SYSTEM);
+        CHECK(strcmp(err.message, "job failed") == 0);
+        for (size_t i = 0; i < JOBS; i++)
+            CHECK(fine.runs[i] == 1 && (threads > 1 || broken.runs[i] == (i <= 7)));
+    }
+}
+
 int main(void) {
     char folder[] = "/tmp/megapar-test-XXXXXX";
     CHECK(mkdtemp(folder) && chdir(folder) == 0);
     test_checksums();
     test_coverage();
+    test_jobs();
     test_resharding();
     test_mutated_indexes();
     for (int file = 0; file < FILES; file++) {
