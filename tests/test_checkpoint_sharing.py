@@ -3,6 +3,7 @@
 import math
 import os
 import random
+import threading
 from collections import Counter
 from pathlib import Path
 
@@ -148,25 +149,61 @@ def test_a_load_reads_little_more_than_its_box(tmp_path, box):
     checkpoint.load({}, tmp_path / "a")  # Its imports read files too.
     piece = ShardedTensor("w", torch.zeros(w[box].shape), w.shape, [s.start or 0 for s in box])
     before = nbytes_read()
-    checkpoint.load({"w": piece}, tmp_path / "a")
+    with open(tmp_path / "a" / "rank-00000.safetensors", "r+b"):  # So that it is not mapped.
+        checkpoint.load({"w": piece}, tmp_path / "a")
     assert nbytes_read() - before < piece.data.nbytes + 30_000
     assert piece.data.equal(w[box])
 
 
+@pytest.mark.parametrize("mapped", [True, False])
 @pytest.mark.parametrize("saved_parts", [1, 3])
-@pytest.mark.parametrize("box", [np.s_[:, :, 1024:2048], np.s_[:, 1:68, 1024:], np.s_[:, :, :]])
-def test_rows_of_whole_blocks_are_scattered_into_place_and_verified(tmp_path, saved_parts, box):
-    w = torch.arange(2 * 70 * 3072.0).view(2, 70, 3072)
+@pytest.mark.parametrize("box", [np.s_[:, :, 1024:2048], np.s_[:, 1:198, 1024:], np.s_[:, :, :]])
+def test_rows_of_whole_blocks_go_into_place_and_are_verified(tmp_path, saved_parts, box, mapped):
+    w = torch.arange(2 * 201 * 3072.0).view(2, 201, 3072)
     cells = enumerate(w.chunk(saved_parts, 2))
     saved = [ShardedTensor.from_rank_offsets("w", c, (2, i, saved_parts)) for i, c in cells]
     checkpoint.save({"w": saved}, tmp_path / "a")
     piece = ShardedTensor("w", torch.zeros(w[box].shape), w.shape, [s.start or 0 for s in box])
-    checkpoint.load({"w": piece}, tmp_path / "a")
-    assert piece.data.equal(w[box])
     file = tmp_path / "a" / "rank-00000.safetensors"
+    with file.open("rb" if mapped else "r+b"):  # A file that may be truncated is not mapped.
+        checkpoint.load({"w": piece}, tmp_path / "a")
+    assert piece.data.equal(w[box])
     file.write_bytes(file.read_bytes().replace(w[1, 66, 1500:1502].numpy().tobytes(), bytes(8)))
     with pytest.raises(CheckpointError, match="checksum of 'w'"):
         checkpoint.load({"w": piece}, tmp_path / "a")
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_long_runs_may_start_and_end_anywhere(tmp_path, seed):
+    rng, w = random.Random(seed), np.random.default_rng(seed).bytes(19_000_001)
+    w = torch.frombuffer(bytearray(w), dtype=torch.uint8)
+    cut = rng.randrange(1_000_000)
+    saved = [
+        ShardedTensor("w", w[:cut], w.shape, (0,)),
+        ShardedTensor("w", w[cut:], w.shape, (cut,)),
+    ]
+    checkpoint.save({"w": saved}, tmp_path / "a")
+    start, stop = rng.randrange(1_000_000), len(w) - rng.choice([0, 1, 5000])
+    data = torch.zeros_like(w)
+    checkpoint.load({"w": ShardedTensor("w", data[start:stop], w.shape, (start,))}, tmp_path / "a")
+    assert data[start:stop].equal(w[start:stop]) and not (data[:start].any() or data[stop:].any())
+
+
+def truncate_while_loading(path):
+    w = torch.arange(4e6)
+    for delay_s in 0.001, 0.002, 0.003, 0.005, 0.008:
+        checkpoint.save({"w": whole("w", w)}, path)
+        source, data = checkpoint.open_source(path), torch.zeros_like(w)
+        cutter = threading.Timer(delay_s, os.truncate, (path / "rank-00000.safetensors", 50_000))
+        cutter.start()
+        with pytest.raises(CheckpointError, match="truncated"):
+            while True:
+                checkpoint.load({"w": whole("w", data)}, source)
+        cutter.join()
+
+
+def test_a_file_that_is_truncated_during_a_load_does_not_kill_the_process(tmp_path):
+    launch(1, truncate_while_loading, tmp_path / "a")
 
 
 @pytest.mark.parametrize("directly", [True, False])

@@ -12,7 +12,8 @@
 
 enum {
     MP_MAX_BLOCK_NBYTES = 1 << 26,
-    MP_IO_NBYTES = 1 << 19, /* Moved by one system call: it is still in cache for its checksum. */
+    MP_HUGE_NBYTES = 1 << 21, /* A huge page. */
+    MP_IO_NBYTES = 1 << 19,   /* Moved by one system call: it is still in cache for its checksum. */
 };
 
 /* Below this, the sum of two sizes cannot overflow. */
@@ -198,6 +199,8 @@ typedef struct {
     const char *name;
     int descriptor;
     int64_t flushed; /* The disk has been asked to write what came before this offset. */
+    mp_bytes held;   /* Given to us, and still to be written */
+    int64_t held_at; /* at this offset. */
     mp_error *err;
 } mp_output;
 
@@ -211,6 +214,41 @@ mp_status mp_output_close(mp_output *out, mp_status status);
 /* open(2) for the file `name` of `folder`. */
 int mp_open_in(const char *folder, const char *name, int flags);
 
+/* ---- walk.c ---- */
+
+typedef struct {
+    int64_t index, count, from_stride, to_stride;
+} mp_loop;
+
+/* The overlap of a chunk and a box, as runs of bytes that are contiguous in both. */
+typedef struct {
+    int64_t run, from, to;
+    mp_loop loops[MP_MAX_DIMS]; /* The axes outside a run, in the file's order, inner first. */
+    int nloops;
+    int nclose;   /* So many of the loops leave only short gaps, */
+    int64_t span; /* and together cover so many bytes of the chunk. */
+} mp_walk;
+
+/* Starts at the first run. The chunk has `strides`, in bytes; the box is row-major. */
+void mp_walk_start(mp_walk *w, const mp_tensor *tensor, const mp_range *chunk,
+                   const int64_t *strides, const mp_range *box, int64_t short_gap);
+
+/* Steps the loops from `first` outwards. Returns the one that advanced, or `nloops` at the end. */
+int mp_walk_advance(mp_walk *w, int first);
+
+/* ---- mapped.c ---- */
+
+/* `count` runs of whole blocks, the first at `offset` in a file; `from_stride` is whole blocks too.
+ */
+typedef struct {
+    int64_t offset, block, run, count, from_stride, to_stride;
+    uint8_t *to;
+    const uint8_t *checksums; /* Of the blocks from `offset` on. */
+} mp_rows;
+
+/* Returns whether it has read and verified them all. If not, it may have changed any at `to`. */
+bool mp_mapped_read(int descriptor, const mp_rows *rows);
+
 /* ---- crc32c.c ---- */
 
 uint32_t mp_crc32c(const void *data, size_t nbytes);
@@ -218,5 +256,18 @@ uint32_t mp_crc32c_portable(const void *data, size_t nbytes);
 
 /* Stores the checksum of each block, the last perhaps short, at the unaligned address `out`. */
 void mp_crc32c_blocks(const void *data, size_t nbytes, size_t block_nbytes, void *out);
+
+enum { MP_LANES = 4, MP_LINE_NBYTES = 64 };
+
+typedef struct {
+    const uint8_t *from;
+    uint8_t *to;
+    int64_t ahead; /* How far beyond `from` this lane will read next. */
+} mp_lane;
+
+/* Copies MP_LANES blocks of `nbytes`, a multiple of MP_LINE_NBYTES, and stores their checksums.
+ * Other threads and devices may read the copies only after mp_copies_done. */
+void mp_crc32c_copy(const mp_lane *lanes, size_t nbytes, uint32_t *out);
+void mp_copies_done(void);
 
 #endif

@@ -1,10 +1,14 @@
-/* Writing files durably, and the threads that do it. */
+/* Writing files durably, and the threads that do it.
+ *
+ * Bytes go to the kernel in whole, aligned huge pages, whatever parts they come in. It then caches
+ * them as such, which makes both the write and a later read cheaper. */
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -41,9 +45,9 @@ static void start_writeback(mp_output *out, int64_t end) {
     out->flushed = ready;
 }
 
-mp_status mp_output_write(mp_output *out, const void *data, int64_t nbytes, int64_t offset) {
+static mp_status write_at(mp_output *out, const void *data, int64_t nbytes, int64_t offset) {
     for (int64_t done = 0; done < nbytes;) {
-        size_t length = (size_t)mp_min(nbytes - done, WRITEBACK_NBYTES);
+        size_t length = (size_t)(nbytes - done);
         ssize_t put = pwrite(out->descriptor, (const char *)data + done, length, offset + done);
         if (put < 0 && errno == EINTR) continue;
         if (put == 0) errno = ENOSPC;
@@ -54,7 +58,33 @@ mp_status mp_output_write(mp_output *out, const void *data, int64_t nbytes, int6
     return MP_OK;
 }
 
+static mp_status write_held(mp_output *out) {
+    int64_t nbytes = (int64_t)out->held.nbytes;
+    out->held.nbytes = 0;
+    return write_at(out, out->held.data, nbytes, out->held_at);
+}
+
+mp_status mp_output_write(mp_output *out, const void *data, int64_t nbytes, int64_t offset) {
+    if (offset != out->held_at + (int64_t)out->held.nbytes) MP_TRY(write_held(out));
+    for (int64_t done = 0, length = 0; done < nbytes; done += length) {
+        const char *from = (const char *)data + done;
+        int64_t at = offset + done, room = MP_HUGE_NBYTES - at % MP_HUGE_NBYTES;
+        length = mp_min(nbytes - done, room);
+        if (length == MP_HUGE_NBYTES) {
+            MP_TRY(write_at(out, from, length, at));
+            continue;
+        }
+        if (out->held.nbytes == 0) out->held_at = at;
+        mp_bytes_append(&out->held, from, (size_t)length);
+        if (out->held.failed) return mp_out_of_memory(out->err);
+        if (length == room) MP_TRY(write_held(out));
+    }
+    return MP_OK;
+}
+
 mp_status mp_output_close(mp_output *out, mp_status status) {
+    if (status == MP_OK) status = write_held(out);
+    free(out->held.data);
     if (status == MP_OK && fsync(out->descriptor) != 0) status = failed(out, "sync");
     if (close(out->descriptor) != 0 && status == MP_OK) status = failed(out, "close");
     return status;

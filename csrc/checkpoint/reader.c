@@ -16,6 +16,7 @@ enum {
     MAX_OPEN = 64,
     CHECKED_AT_ONCE = 128, /* Blocks. */
     SHORT_GAP = 1 << 13,   /* Between runs: it is cheaper to read than a system call to skip. */
+    MIN_MAPPED = 1 << 19,  /* Less does not repay a mapping. */
     SCATTERED_RUNS = 64,
     MIN_SCATTERED = 1 << 10, /* The kernel takes longer over a shorter run than we do. */
     LONG_RUN = 1 << 16,      /* A longer run is worth a system call to save a copy. */
@@ -50,6 +51,7 @@ typedef struct {
     int64_t horizon; /* The end of the runs that lie close to this one. */
     const mp_file *file;
     int descriptor;
+    bool may_map; /* Until it has been tried in vain. */
 } request;
 
 mp_reader *mp_reader_new(const mp_catalog *catalog, const char *folder) {
@@ -221,24 +223,6 @@ static mp_status read_run(const request *r, uint8_t *to, int64_t nbytes, int64_t
 
 /* ---- Boxes ---- */
 
-typedef struct {
-    int64_t index, count, from_stride, to_stride;
-} loop;
-
-/* An overlap as runs of bytes that are contiguous in both the chunk and the box. */
-typedef struct {
-    int64_t run, from, to;
-    loop
-        loops[MP_MAX_DIMS]; /* The axes that lie outside a run, in the file's order, inner first. */
-    int nloops;
-    int nclose;   /* So many of the loops leave only short gaps, */
-    int64_t span; /* and together cover so many bytes of the chunk. */
-} walk;
-
-static int64_t length_of(mp_range range) {
-    return range.stop - range.start;
-}
-
 static mp_status locate_chunk(request *r) {
     const int64_t *location = NULL;
     if (r->file->is_foreign) location = mp_location_at(r->entry, r->chunk->offset);
@@ -248,52 +232,48 @@ static mp_status locate_chunk(request *r) {
     r->chunk_nbytes = r->tensor->itemsize;
     for (int axis = r->tensor->ndim - 1; axis >= 0; axis--) {
         r->strides[axis] = location ? location[1 + axis] : r->chunk_nbytes;
-        r->chunk_nbytes += (length_of(r->chunk->box[axis]) - 1) * r->strides[axis];
+        r->chunk_nbytes +=
+            (r->chunk->box[axis].stop - r->chunk->box[axis].start - 1) * r->strides[axis];
     }
     return MP_OK;
 }
 
-static void add_loop(walk *w, loop added) {
-    int at = w->nloops++;
-    for (; at > 0 && w->loops[at - 1].from_stride > added.from_stride; at--)
-        w->loops[at] = w->loops[at - 1];
-    w->loops[at] = added;
-}
-
-static void plan_walk(const request *r, const mp_range *overlap, walk *w) {
-    int64_t to_stride = r->tensor->itemsize;
-    *w = (walk){.run = to_stride};
-    for (int axis = r->tensor->ndim - 1; axis >= 0; axis--) {
-        int64_t count = length_of(overlap[axis]), from_stride = r->strides[axis];
-        w->from += (overlap[axis].start - r->chunk->box[axis].start) * from_stride;
-        w->to += (overlap[axis].start - r->box[axis].start) * to_stride;
-        if (w->run == from_stride && w->run == to_stride)
-            w->run *= count;
-        else if (count > 1)
-            add_loop(w, (loop){0, count, from_stride, to_stride});
-        to_stride *= length_of(r->box[axis]);
-    }
-    int64_t short_gap = mp_max(r->file->block_nbytes - 1, SHORT_GAP);
-    for (w->span = w->run; w->nclose < w->nloops; w->nclose++) {
-        const loop *next = &w->loops[w->nclose];
-        if (next->from_stride - w->span > short_gap) break;
-        w->span += (next->count - 1) * next->from_stride;
-    }
-}
-
-/* Whether every run of the innermost loop is whole blocks, with at most a short gap after it. */
-static bool can_scatter(const request *r, const walk *w) {
-    if (w->nclose == 0 || w->run < MIN_SCATTERED || w->run >= LONG_RUN) return false;
-    int64_t block = r->file->block_nbytes, gap = w->loops[0].from_stride - w->run;
-    bool is_aligned = w->from % block == 0 && w->run % block == 0;
+/* Whether there is a loop, and every run is whole blocks. */
+static bool is_aligned(const request *r, const mp_walk *w) {
+    int64_t block = r->file->block_nbytes;
+    bool are_whole = w->nloops > 0 && w->from % block == 0 && w->run % block == 0;
     for (int i = 0; i < w->nloops; i++)
-        is_aligned = is_aligned && w->loops[i].from_stride % block == 0;
-    return is_aligned && gap >= 0 && gap <= SHORT_GAP;
+        are_whole = are_whole && w->loops[i].from_stride % block == 0;
+    return are_whole;
+}
+
+/* `runs` of whole blocks, from `at`. Mapping a page costs too, so the gaps must not be large. */
+static bool read_mapped(request *r, uint8_t *to, int64_t run, int64_t at, mp_loop runs) {
+    if (!r->may_map || run * runs.count < MIN_MAPPED || runs.from_stride > 8 * run) return false;
+    int64_t block = r->file->block_nbytes;
+    const uint8_t *checksums = r->reader->heads[r->chunk->file] + r->chunk->checksums_offset;
+    mp_rows rows = {r->start + at,    block,          run, runs.count,
+                    runs.from_stride, runs.to_stride, to,  checksums + 4 * (at / block)};
+    r->may_map = mp_mapped_read(r->descriptor, &rows);
+    return r->may_map;
+}
+
+static mp_status read_long_run(request *r, uint8_t *to, int64_t nbytes, int64_t at) {
+    if (nbytes < MIN_MAPPED) return read_run(r, to, nbytes, at);
+    int64_t block = r->file->block_nbytes, before = mp_min(block_end(r, at) - at, nbytes);
+    int64_t whole = (nbytes - before) / block * block, done = before + whole;
+    if (!read_mapped(r, to + before, whole, at + before, (mp_loop){.count = 1}))
+        return read_run(r, to, nbytes, at);
+    int64_t horizon = r->horizon;
+    r->horizon = at + before;
+    MP_TRY(read_run(r, to, before, at));
+    r->horizon = horizon;
+    return read_run(r, to + done, nbytes - done, at + done);
 }
 
 /* Reads `count` runs of the innermost loop with one system call, and drops the gaps unverified. */
-static mp_status scatter_runs(const request *r, const walk *w, int64_t first, int64_t count) {
-    const loop *inner = w->loops;
+static mp_status scatter_runs(const request *r, const mp_walk *w, int64_t first, int64_t count) {
+    const mp_loop *inner = w->loops;
     uint8_t *to = r->out + w->to + first * inner->to_stride, dropped[SHORT_GAP];
     int64_t at = w->from + first * inner->from_stride;
     struct iovec places[2 * SCATTERED_RUNS];
@@ -310,37 +290,39 @@ static mp_status scatter_runs(const request *r, const walk *w, int64_t first, in
     return MP_OK;
 }
 
-static mp_status read_inner_loop(const request *r, const walk *w) {
+/* Whether the innermost loop is best read by scatter_runs. */
+static bool can_scatter(const request *r, const mp_walk *w) {
+    int64_t gap = w->loops[0].from_stride - w->run;
+    return is_aligned(r, w) && w->run >= MIN_SCATTERED && w->run < LONG_RUN && gap >= 0 &&
+           gap <= SHORT_GAP;
+}
+
+/* Reads all the runs of the innermost loop if there is a quick way, and says so in `*is_read`. */
+static mp_status read_inner_loop(request *r, const mp_walk *w, bool *is_read) {
+    *is_read = is_aligned(r, w) && read_mapped(r, r->out + w->to, w->run, w->from, w->loops[0]);
+    if (*is_read || !can_scatter(r, w)) return MP_OK;
     for (int64_t first = 0, count = w->loops[0].count; first < count; first += SCATTERED_RUNS)
         MP_TRY(scatter_runs(r, w, first, mp_min(SCATTERED_RUNS, count - first)));
+    *is_read = true;
     return MP_OK;
 }
 
-/* Steps the loops from `first` outwards. Returns the one that advanced, or `nloops` at the end. */
-static int advance(walk *w, int first) {
-    for (int i = first; i < w->nloops; i++) {
-        loop *each = &w->loops[i];
-        int64_t steps = each->index + 1 < each->count ? 1 : -each->index;
-        each->index += steps;
-        w->from += steps * each->from_stride;
-        w->to += steps * each->to_stride;
-        if (steps > 0) return i;
-    }
-    return w->nloops;
-}
-
 static mp_status read_overlap(void *context, const mp_chunk *chunk, const mp_range *overlap) {
+    (void)overlap;
     request *r = context;
     MP_TRY(open_chunk(r, chunk));
     MP_TRY(locate_chunk(r));
-    walk w;
-    plan_walk(r, overlap, &w);
-    bool scatters = can_scatter(r, &w);
+    mp_walk w;
+    int64_t short_gap = mp_max(r->file->block_nbytes - 1, SHORT_GAP);
+    mp_walk_start(&w, r->tensor, chunk->box, r->strides, r->box, short_gap);
+    r->may_map = !r->file->is_foreign;
     int advanced = w.nclose;
     do {
         if (advanced >= w.nclose) r->horizon = w.from + w.span;
-        MP_TRY(scatters ? read_inner_loop(r, &w) : read_run(r, r->out + w.to, w.run, w.from));
-        advanced = advance(&w, scatters ? 1 : 0);
+        bool is_read = false;
+        if (w.loops[0].index == 0) MP_TRY(read_inner_loop(r, &w, &is_read));
+        if (!is_read) MP_TRY(read_long_run(r, r->out + w.to, w.run, w.from));
+        advanced = mp_walk_advance(&w, is_read ? 1 : 0);
     } while (advanced < w.nloops);
     return MP_OK;
 }

@@ -92,13 +92,17 @@ static mp_status lay_out(mp_shard *shard, mp_error *err) {
     return MP_OK;
 }
 
+/* A huge page of the file at a time, so that the bytes are still in a cache for the copy. */
 static mp_status write_chunk(mp_output *out, uint8_t *checksums, int64_t block, mp_part part) {
     const uint8_t *data = part.data;
-    int64_t nbytes = (int64_t)part.nbytes, step = mp_block_count(MP_IO_NBYTES, block) * block;
-    for (int64_t at = 0; at < nbytes; at += step) {
-        int64_t length = mp_min(step, nbytes - at);
-        mp_crc32c_blocks(data + at, (size_t)length, (size_t)block, checksums + 4 * (at / block));
-        MP_TRY(mp_output_write(out, data + at, length, part.seek + at));
+    int64_t nbytes = (int64_t)part.nbytes;
+    for (int64_t at = 0, summed = 0, end = 0; at < nbytes; at = end) {
+        end = mp_min(at + MP_HUGE_NBYTES - (part.seek + at) % MP_HUGE_NBYTES, nbytes);
+        int64_t length = mp_min(mp_block_count(end, block) * block, nbytes) - summed;
+        mp_crc32c_blocks(data + summed, (size_t)length, (size_t)block,
+                         checksums + 4 * (summed / block));
+        summed += length;
+        MP_TRY(mp_output_write(out, data + at, end - at, part.seek + at));
     }
     return MP_OK;
 }

@@ -227,6 +227,25 @@ static void test_mutated_indexes(void) {
     mp_catalog_free(catalog);
 }
 
+static void test_copying_checksums(void) {
+    enum { NBYTES = 3 * MP_LINE_NBYTES };
+    static uint8_t from[MP_LANES][NBYTES + 1];
+    static _Alignas(16) uint8_t to[MP_LANES][NBYTES + 16];
+    mp_lane lanes[MP_LANES];
+    uint32_t found[MP_LANES];
+    for (int lane = 0; lane < MP_LANES; lane++) {
+        for (int i = 0; i <= NBYTES; i++)
+            from[lane][i] = (uint8_t)below(256);
+        lanes[lane] = (mp_lane){from[lane] + 1, to[lane] + lane % 2, 0};
+    }
+    mp_crc32c_copy(lanes, NBYTES, found);
+    mp_copies_done();
+    for (int lane = 0; lane < MP_LANES; lane++) {
+        CHECK(found[lane] == mp_crc32c_portable(lanes[lane].from, NBYTES));
+        CHECK(memcmp(lanes[lane].to, lanes[lane].from, NBYTES) == 0);
+    }
+}
+
 enum { JOBS = 50 };
 
 typedef struct {
@@ -255,6 +274,7 @@ int main(void) {
     char folder[] = "/tmp/megapar-test-XXXXXX";
     CHECK(mkdtemp(folder) && chdir(folder) == 0);
     test_checksums();
+    test_copying_checksums();
     test_coverage();
     test_jobs();
     test_resharding();
