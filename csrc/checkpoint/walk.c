@@ -14,14 +14,14 @@ static void add_loop(mp_walk *w, mp_loop added) {
 
 void mp_walk_start(mp_walk *w, const mp_tensor *tensor, const mp_range *chunk,
                    const int64_t *strides, const mp_range *box, int64_t short_gap) {
-    mp_range overlap[MP_MAX_DIMS] = {{0}};
-    (void)mp_intersect(tensor->ndim, chunk, box, overlap);
     int64_t to_stride = tensor->itemsize;
     *w = (mp_walk){.run = to_stride};
     for (int axis = tensor->ndim - 1; axis >= 0; axis--) {
-        int64_t count = length_of(overlap[axis]), from_stride = strides[axis];
-        w->from += (overlap[axis].start - chunk[axis].start) * from_stride;
-        w->to += (overlap[axis].start - box[axis].start) * to_stride;
+        mp_range overlap = {mp_max(chunk[axis].start, box[axis].start),
+                            mp_min(chunk[axis].stop, box[axis].stop)};
+        int64_t count = length_of(overlap), from_stride = strides[axis];
+        w->from += (overlap.start - chunk[axis].start) * from_stride;
+        w->to += (overlap.start - box[axis].start) * to_stride;
         if (w->run == from_stride && w->run == to_stride)
             w->run *= count;
         else if (count > 1)
