@@ -320,6 +320,7 @@ def test_the_binding_checks_its_arguments(path):
         lambda: core.plan((b"",), b"", True),
         lambda: core.plan((b"junk",), bytes(8), True),
         lambda: core.merge((None,)),
+        lambda: core.copy(bytearray(3), torch.ones(1), 1),
     ):
         with pytest.raises((CheckpointError, BufferError, TypeError, ValueError)):
             call()

@@ -182,7 +182,7 @@ def test_long_runs_may_start_and_end_anywhere(tmp_path, seed):
         ShardedTensor("w", w[:cut], w.shape, (0,)),
         ShardedTensor("w", w[cut:], w.shape, (cut,)),
     ]
-    checkpoint.save({"w": saved}, tmp_path / "a")
+    checkpoint.save({"w": saved}, tmp_path / "a", async_save=seed % 2 == 1).wait()
     start, stop = rng.randrange(1_000_000), len(w) - rng.choice([0, 1, 5000])
     data = torch.zeros_like(w)
     checkpoint.load({"w": ShardedTensor("w", data[start:stop], w.shape, (start,))}, tmp_path / "a")

@@ -164,6 +164,9 @@ typedef mp_status (*mp_job)(void *context, size_t number, mp_error *err);
  * one has failed; the first failure is returned once all that run have ended. */
 mp_status mp_run_jobs(mp_job job, void *context, size_t count, size_t threads, mp_error *err);
 
+/* memcpy, on up to `threads` threads, for bytes that this processor will not read again soon. */
+void mp_copy(void *to, const void *from, size_t nbytes, size_t threads);
+
 /* ---- Reading ---- */
 
 typedef struct mp_reader mp_reader; /* Caches files and some blocks: one for each thread. */

@@ -2,7 +2,7 @@
 #include <pthread.h>
 #include <string.h>
 
-#include "checkpoint/internal.h"
+#include "checkpoint/stream.h"
 
 static uint32_t table[256]; /* Constant once filled. */
 
@@ -78,32 +78,6 @@ void mp_crc32c_blocks(const void *data, size_t nbytes, size_t block_nbytes, void
         checksum_lanes(from + at, nbytes - at < block_nbytes ? nbytes - at : block_nbytes, 1, to);
 }
 
-/* ---- Copying on the way ---- */
-
-#if defined(__x86_64__)
-#include <emmintrin.h>
-
-/* Past the cache, which saves reading the line that is about to be overwritten. */
-static inline void copy_line(uint8_t *to, const uint8_t *from) {
-    if ((uintptr_t)to % sizeof(__m128i) != 0) {
-        memcpy(to, from, MP_LINE_NBYTES);
-        return;
-    }
-    for (size_t i = 0; i < MP_LINE_NBYTES / sizeof(__m128i); i++)
-        _mm_stream_si128((__m128i *)to + i, _mm_loadu_si128((const __m128i_u *)from + i));
-}
-
-void mp_copies_done(void) {
-    _mm_sfence();
-}
-#else
-static inline void copy_line(uint8_t *to, const uint8_t *from) {
-    memcpy(to, from, MP_LINE_NBYTES);
-}
-
-void mp_copies_done(void) {}
-#endif
-
 void mp_crc32c_copy(const mp_lane *lanes, size_t nbytes, uint32_t *out) {
     uint64_t crc[MP_LANES] = {UINT32_MAX, UINT32_MAX, UINT32_MAX, UINT32_MAX};
     bool has_instruction = HAS_INSTRUCTION;
@@ -116,7 +90,7 @@ void mp_crc32c_copy(const mp_lane *lanes, size_t nbytes, uint32_t *out) {
                 memcpy(&word, from + i, sizeof word);
                 INSTRUCTION(crc[lane], word);
             }
-            copy_line(lanes[lane].to + at, from);
+            mp_copy_line(lanes[lane].to + at, from);
         }
     }
     for (size_t lane = 0; lane < MP_LANES; lane++)

@@ -268,6 +268,5 @@ typedef struct {
 /* Copies MP_LANES blocks of `nbytes`, a multiple of MP_LINE_NBYTES, and stores their checksums.
  * Other threads and devices may read the copies only after mp_copies_done. */
 void mp_crc32c_copy(const mp_lane *lanes, size_t nbytes, uint32_t *out);
-void mp_copies_done(void);
 
 #endif

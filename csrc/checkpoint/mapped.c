@@ -12,7 +12,7 @@
 #include <sys/vfs.h>
 #include <unistd.h>
 
-#include "checkpoint/internal.h"
+#include "checkpoint/stream.h"
 
 enum {
     POPULATE_READ = 22, /* MADV_POPULATE_READ; older kernels than 5.14 refuse it. */

@@ -149,6 +149,19 @@ static PyObject *merge(PyObject *Py_UNUSED(module), PyObject *args) {
     return mp_py_give_bytes(status, &index, &err);
 }
 
+static PyObject *copy(PyObject *Py_UNUSED(module), PyObject *args) {
+    Py_buffer to;
+    mp_py_span from;
+    Py_ssize_t threads;
+    if (!PyArg_ParseTuple(args, "w*O&n:copy", &to, mp_py_to_span, &from, &threads)) return NULL;
+    bool fits = (size_t)to.len == from.nbytes;
+    PyThreadState *thread = PyEval_SaveThread();
+    if (fits) mp_copy(to.buf, from.data, from.nbytes, (size_t)threads);
+    PyEval_RestoreThread(thread);
+    PyBuffer_Release(&to);
+    return fits ? Py_NewRef(Py_None) : PyErr_Format(PyExc_ValueError, "the sizes differ");
+}
+
 static PyObject *exchange(PyObject *Py_UNUSED(module), PyObject *args) {
     enum { EXCHANGE = 2 }; /* RENAME_EXCHANGE; glibc has it, and renameat2, only from 2.28. */
     const char *first, *second;
@@ -160,9 +173,13 @@ static PyObject *exchange(PyObject *Py_UNUSED(module), PyObject *args) {
 }
 
 static PyMethodDef functions[] = {
-    {"holdings", holdings, METH_VARARGS, NULL}, {"plan", plan, METH_VARARGS, NULL},
-    {"write", mp_py_write, METH_VARARGS, NULL}, {"merge", merge, METH_VARARGS, NULL},
-    {"exchange", exchange, METH_VARARGS, NULL}, {0},
+    {"holdings", holdings, METH_VARARGS, NULL},
+    {"plan", plan, METH_VARARGS, NULL},
+    {"write", mp_py_write, METH_VARARGS, NULL},
+    {"merge", merge, METH_VARARGS, NULL},
+    {"copy", copy, METH_VARARGS, NULL},
+    {"exchange", exchange, METH_VARARGS, NULL},
+    {0},
 };
 
 static PyModuleDef definition = {

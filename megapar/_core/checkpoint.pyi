@@ -60,5 +60,8 @@ def write(
 def merge(descriptions: tuple[bytes, ...], /) -> bytes:
     """Return the index of these shards, if their pieces tile every tensor."""
 
+def copy(to: object, tensor: object, threads: int, /) -> None:
+    """Fill the buffer `to` with the bytes of a contiguous CPU tensor."""
+
 def exchange(first: bytes, second: bytes, /) -> None:
     """Swap two paths atomically, or raise OSError."""

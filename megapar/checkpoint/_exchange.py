@@ -15,7 +15,7 @@ import torch.distributed as dist
 from megapar._core import checkpoint as _core
 from megapar.checkpoint import _chunks
 from megapar.checkpoint._plan import Holdings, tasks_of
-from megapar.checkpoint._ranks import Ranks
+from megapar.checkpoint._ranks import Ranks, device_for
 from megapar.checkpoint._sharded import Piece, is_plain, memory_of
 
 
@@ -35,7 +35,7 @@ class Exchange:
     def __init__(self, pieces: list[Piece], ranks: Ranks, on_device: bool) -> None:
         assert ranks.group is not None
         self._group, self._size = ranks.group, ranks.size
-        self._device = _device_for(ranks.group, on_device)
+        self._device = device_for(ranks.group, on_device)
         parts = [
             piece.part(*slab)
             for piece in pieces
@@ -133,17 +133,6 @@ def _holdings(parts: list[Piece]) -> Holdings:
         for p in parts
     )
     return Holdings(_core.holdings(records), team=0)
-
-
-def _device_for(group: dist.ProcessGroup, on_device: bool) -> torch.device:
-    """Return where the group exchanges. It is of one kind on all ranks, whatever they hold."""
-    backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    if accelerator is None or backends.get(accelerator.type, "gloo") == "gloo":
-        return torch.device("cpu")
-    if "cpu" in backends and not on_device:
-        return torch.device("cpu")
-    return torch.device(accelerator.type, torch.accelerator.current_device_index())
 
 
 def _batches(transfers: list[_Transfer]) -> Iterator[list[_Transfer]]:

@@ -17,7 +17,7 @@ from megapar.checkpoint._exchange import ALGORITHMS, Exchange
 from megapar.checkpoint._folder import AnyPath
 from megapar.checkpoint._format import Source
 from megapar.checkpoint._pending import phase
-from megapar.checkpoint._ranks import AnyGroup, Ranks, require_same
+from megapar.checkpoint._ranks import AnyGroup, Ranks
 from megapar.checkpoint._read import name_of, open_source
 from megapar.checkpoint._sharded import TORCH_DTYPES, Piece, Value, is_plain, memory_of, split
 from megapar.errors import CheckpointError, suggestion
@@ -49,14 +49,15 @@ def load(
     with phase("opening", name):
         job = _Load(open_source(path, group=group), load_directly_on_device)
 
-    def check() -> dict[str, object]:
+    def check() -> None:
         _check_options(parallel_load, share_within, exchange_algo)
         job.check(state, strict)
-        return {"parallel_load": bool(parallel_load), "exchange_algo": exchange_algo}
 
     with closing(job.source):
         with phase("checking", name):
-            ranks.step(check, require_same)
+            ranks.together(
+                check, {"parallel_load": bool(parallel_load), "exchange_algo": exchange_algo}
+            )
         team = Ranks(share_within or group, "Cannot share the reading") if parallel_load else None
         # Inference mode may write to any tensor, whether made in that mode or requiring grad.
         with torch.inference_mode():

@@ -2,6 +2,7 @@
 
 import pickle
 import secrets
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import timedelta
@@ -29,6 +30,17 @@ def group_of(group: AnyGroup) -> dist.ProcessGroup | None:
     if isinstance(group, Alone):
         return None
     return dist.group.WORLD if group is None else group
+
+
+def device_for(group: dist.ProcessGroup, on_device: bool) -> torch.device:
+    """Return where the group exchanges. It is of one kind on all ranks, whatever they hold."""
+    backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None or backends.get(accelerator.type, "gloo") == "gloo":
+        return torch.device("cpu")
+    if "cpu" in backends and not on_device:
+        return torch.device("cpu")
+    return torch.device(accelerator.type, torch.accelerator.current_device_index())
 
 
 def require_same(settings: Sequence[Mapping[str, object]]) -> None:
@@ -60,23 +72,52 @@ class Ranks:
 
         If either fails, every rank raises the error of the lowest rank that failed.
         """
-        report, cause = self._attempt(work, name_rank=self.size > 1)
+        return self._conclude(*self._attempt(work, name_rank=self.size > 1), decide)
+
+    def together(
+        self, work: Callable[[], _Report], settings: Mapping[str, object] | None = None
+    ) -> _Report:
+        """Collective: return this rank's result of `work`, if it succeeds on every rank.
+
+        They must also have the same `settings`. Unless something is wrong, this is one all-reduce.
+        """
+        result, cause = self._attempt(work, name_rank=self.size > 1)
+        error = result if isinstance(result, CheckpointError) else None
+        digest = zlib.crc32(repr(settings).encode())
+        failed, highest, lowest = self._maxima([error is not None, digest, -digest])
+        if failed or highest != -lowest:
+            self._conclude(error or settings or {}, cause, require_same)
+        return result
+
+    def announce(self, decide: Callable[[], _Decision]) -> _Decision:
+        """Collective: return what rank 0 decides once all have come, or raise its failure."""
+        self._maxima([0])
+        decision, cause = self._attempt(decide, name_rank=False) if self.rank == 0 else (None, None)
+        return self._spread(decision, cause)
+
+    def _conclude(
+        self, report: object, cause: Exception | None, decide: Callable[[list[Any]], _Decision]
+    ) -> _Decision:
         reports = self._gather(report)
         decision: Any = None
         if self.rank == 0:
             decision = next((each for each in reports if isinstance(each, CheckpointError)), None)
             if decision is None:
                 decision, cause = self._attempt(lambda: decide(reports), name_rank=False)
+        return self._spread(decision, cause)
+
+    def _spread(self, decision: object, cause: Exception | None) -> Any:
         decision = self._broadcast(decision)
         if isinstance(decision, CheckpointError):
             raise decision from cause
         return decision
 
-    def together(self, work: Callable[[], _Report]) -> _Report:
-        """Collective: return this rank's result of `work`, if it succeeds on every rank."""
-        results: list[_Report] = []
-        self.step(lambda: results.append(work()), lambda _: None)
-        return results[0]
+    def _maxima(self, numbers: list[int]) -> list[int]:
+        if self.group is None or self.size == 1:
+            return numbers
+        tensor = torch.tensor(numbers, dtype=torch.int64, device=device_for(self.group, False))
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self.group)
+        return tensor.tolist()
 
     def _attempt(self, work: Callable[[], Any], *, name_rank: bool) -> tuple[Any, Exception | None]:
         try:
@@ -115,7 +156,7 @@ class Backchannel:
         if ranks.group is None or ranks.size == 1:
             return
         self._names = dist.get_process_group_ranks(ranks.group)
-        token = ranks.step(lambda: None, lambda _: secrets.token_hex(8))
+        token = ranks.announce(lambda: secrets.token_hex(8))
         store = dist.PrefixStore(f"megapar-checkpoint/{token}", ranks.group.get_group_store())
         self._gloo = dist.ProcessGroupGloo(store, self.rank, self.size, timeout)
         # The store may live in a rank's process, which must not end while others still read it.
@@ -148,7 +189,7 @@ class Backchannel:
 
 
 class BackgroundRanks(Ranks):
-    """Steps over a `Backchannel`. Rank 0 tells the others of a rank that is lost."""
+    """Only `step`, over a `Backchannel`. Rank 0 tells the others of a rank that is lost."""
 
     def __init__(self, channel: Backchannel, action: str) -> None:
         self.group, self.action, self._channel = None, action, channel

@@ -36,7 +36,7 @@ def open_source(path: AnyPath | Source, *, group: "AnyGroup" = ALONE) -> Source:
 
     ranks = Ranks(group, f"Cannot load {path}")
     # Read once and sent, so that all ranks open the same checkpoint even while it is replaced.
-    found, format, manifest = ranks.step(lambda: None, lambda _: _manifest(path))
+    found, format, manifest = ranks.announce(lambda: _manifest(path))
     return ranks.together(lambda: format.open(found, manifest))
 
 

@@ -186,7 +186,7 @@ class Saver:
 
 def _agreed(ranks: Ranks, *paths: AnyPath) -> list[Path]:
     """Return rank 0's paths. After this step no rank's thread can wait for an entry in vain."""
-    return ranks.step(lambda: None, lambda _: list(map(_folder.local_path, paths)))
+    return ranks.announce(lambda: list(map(_folder.local_path, paths)))
 
 
 def _finished() -> Pending:

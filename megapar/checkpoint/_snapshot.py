@@ -13,7 +13,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from megapar._core import checkpoint as _core
 from megapar.checkpoint._pending import Pending
+from megapar.checkpoint._sharded import is_plain
 from megapar.errors import CheckpointError
 
 _ALIGNMENT = 64
@@ -40,8 +42,11 @@ class Buffer:
         ]
         with torch.inference_mode():
             for part, tensor in zip(parts, tensors, strict=True):
-                copy = torch.from_numpy(part).view(tensor.dtype).view(tensor.shape)
-                copy.copy_(tensor, non_blocking=tensor.is_cuda)
+                if tensor.is_cpu and is_plain(tensor):
+                    _core.copy(part, tensor, torch.get_num_threads())
+                else:
+                    copy = torch.from_numpy(part).view(tensor.dtype).view(tensor.shape)
+                    copy.copy_(tensor, non_blocking=tensor.is_cuda)
         self._copying = [torch.accelerator.current_stream(each).record_event() for each in devices]
         return parts
 

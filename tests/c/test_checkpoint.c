@@ -2,7 +2,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "checkpoint/internal.h"
+#include "checkpoint/stream.h"
 #include "tests/c/check.h"
 
 enum { NDIM = 3, SIDE = 7, VOLUME = SIDE * SIDE * SIDE, FILES = 70 };
