@@ -402,9 +402,9 @@ def test_settings_follow_the_device_and_the_optimizer_s_config():
     assert "use_distributed_optimizer=True" in refusal(settings, instances=2, **ddp())
 
 
-@pytest.mark.parametrize(("asked", "expected"), [(None, False), (True, True)])
+@pytest.mark.parametrize(("asked", "expected"), [({}, False), ({"ckpt_async_save": True}, True)])
 def test_a_cpu_that_shards_makes_no_copy_to_save_unless_asked(asked, expected):
-    strategy = MegatronStrategy(fsdp="megatron", ckpt_async_save=asked)
+    strategy = MegatronStrategy(fsdp="megatron", **asked)
     L.Trainer(strategy=strategy, accelerator="cpu", devices=2)
     assert strategy.unwrapped_checkpoint_io.async_save == expected
 

@@ -86,7 +86,7 @@ class MegatronStrategy(CheckpointHooks, OptimizerHooks, ShardingHooks, PipelineH
         use_te_rng_tracker: bool = False,
         use_sharp: bool = False,
         save_ckpt_format: str = "megapar",
-        ckpt_async_save: bool | None = True,
+        ckpt_async_save: bool | None = None,
         ckpt_torch_dist_multiproc: int | None = None,
         ckpt_assume_constant_structure: bool = False,
         ckpt_parallel_save: bool = True,
