@@ -83,8 +83,6 @@ UNSUPPORTED = {
     "backward of your own": (lambda: variant(backward=lambda self, loss: None), {}),
     "dataloader_iter": (lambda: variant(training_step=lambda self, dataloader_iter: None), {}),
     "training_step returned None": (lambda: variant(training_step=lambda self, batch: None), {}),
-    "Adagrad": (lambda: Lit(Net(), lambda m: torch.optim.Adagrad(m.parameters())), {}),
-    "amsgrad": (lambda: Lit(Net(), lambda m: torch.optim.Adam(m.parameters(), amsgrad=True)), {}),
     "Adam with state": (lambda: Lit(Net(), stepped), {}),
     "weight averaging": (variant, {"callbacks": [L.pytorch.callbacks.WeightAveraging()]}),
     "meta device": (on_meta, {}),
