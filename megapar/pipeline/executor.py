@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Hashable, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -46,7 +47,8 @@ class Executor:
         self.wanted_microbatches = (
             own.microbatches if own else _MICROBATCHES_PER_RANK * groups.pp.size
         )
-        self.schedule: Schedule | None = None  # Of the latest training batch.
+        self.schedule: Schedule | None = None  # Of the latest training batch, or the one found.
+        self._found: Schedule | None = None  # By "auto". A short batch runs an adaptation of it.
         headers = groups.aside("pp") if groups.pp.size > 1 else groups.pp
         self._link = Link(
             groups.named("pp", options.backend), headers, groups.device, options.dtype
@@ -71,14 +73,15 @@ class Executor:
         if backward:
             if self.schedule is None:
                 self._check_first(schedule)
-            self.schedule, splits = schedule, schedule.splits_backward
+            self.schedule, splits = self._found or schedule, schedule.splits_backward
             spare_nbytes = _PUT_OFF_NBYTES if self._worker.own[0].number and not splits else 0
             collecting = backward.sink.collecting(order, backward.closes, splits, spare_nbytes)
         with rng.preserved(self._groups.device), collecting:
             schedule._run(self._rank, actions.handlers(tuner))
         self._link.flush()
         if tuner and (found := tuner.after_batch(len(microbatches), actions.largest_output)):
-            self._options, self._tuner = found, None
+            self._options = replace(self._options, schedule=found, memory_limit=None)
+            self._found, self._tuner = found, None
             self._plan.cache_clear()
         return actions.results()
 

@@ -11,7 +11,6 @@ import weakref
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -55,15 +54,14 @@ class Tuner:
         else:
             yield
 
-    def after_batch(self, microbatches: int, largest_output: int) -> PipelineOptions | None:
-        """Once enough has been seen, return the options with the schedule that was found."""
+    def after_batch(self, microbatches: int, largest_output: int) -> Schedule | None:
+        """Once enough has been seen, return the schedule that was found."""
         self._batches += 1
         self._microbatches = max(self._microbatches, microbatches)
         if self._batches <= _TIMED_BATCHES:
             return None
         hop_s = self._time_hop(self._groups.host_pp.highest(largest_output))
-        schedule = self._search(self._agreed_costs(hop_s))
-        return replace(self._options, schedule=schedule, memory_limit=None)
+        return self._search(self._agreed_costs(hop_s))
 
     def _agreed_costs(self, hop_s: float) -> Costs:
         """Return each stage's costs on its slowest replica."""
