@@ -29,7 +29,7 @@ class Counting(Block):
 
     def __init__(self, *args):
         super().__init__(*args)
-        self.seen = {"samples": 0}
+        self.seen = {"samples": torch.tensor(0)}
 
     def forward(self, x):
         self.seen = {"samples": self.seen["samples"] + len(x) * self.training}
