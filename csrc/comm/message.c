@@ -29,6 +29,15 @@ static size_t next_nbytes(const mp_segment *segment, size_t left, uint64_t count
     return mp_smaller(mp_smaller(left, STRETCH_NBYTES), mp_smaller(to_end, limit - count));
 }
 
+/* Tells `peer` that a channel has changed, which held `backlog` bytes at its fullest. A small
+ * backlog blocks no sender, and costs less to copy in the next call than a thread does to wake. */
+static void notify(const mp_segment *segment, int peer, uint64_t backlog) {
+    if (backlog >= mp_smaller(STRETCH_NBYTES, segment->channel_nbytes / 2))
+        mp_segment_notify(segment, peer);
+    else
+        mp_bell_ring(&mp_segment_member(segment, peer)->callers);
+}
+
 mp_step mp_send_step(mp_request *request, const mp_segment *segment) {
     mp_channel *channel = mp_segment_channel(segment, segment->rank, request->peer);
     mp_buffer message = request->with[0].sent;
@@ -46,7 +55,7 @@ mp_step mp_send_step(mp_request *request, const mp_segment *segment) {
     if (nbytes) memcpy(at(segment, channel, written), message.data + request->position, nbytes);
     request->position += nbytes;
     atomic_store(&channel->written, written + padded(nbytes));
-    mp_segment_notify(segment, request->peer);
+    notify(segment, request->peer, written + padded(nbytes) - atomic_load(&channel->read));
     return request->position == message.nbytes ? MP_COMPLETED : MP_MOVED;
 }
 
@@ -68,7 +77,8 @@ static bool expected(const mp_request *request, const mp_segment *segment, envel
 mp_step mp_recv_step(mp_request *request, const mp_segment *segment, mp_error *err) {
     mp_channel *channel = mp_segment_channel(segment, request->peer, segment->rank);
     mp_buffer message = request->with[0].received;
-    uint64_t read = atomic_load(&channel->read);
+    const uint64_t began = atomic_load(&channel->read);
+    uint64_t read = began;
     uint64_t limit = atomic_load(&channel->written);
     if (read == limit) return MP_BLOCKED;
 
@@ -83,6 +93,7 @@ mp_step mp_recv_step(mp_request *request, const mp_segment *segment, mp_error *e
     if (nbytes) memcpy(message.data + request->position, at(segment, channel, read), nbytes);
     request->position += nbytes;
     atomic_store(&channel->read, read + padded(nbytes));
-    mp_segment_notify(segment, request->peer);
+    /* Loaded anew: a sender that has filled the channel since then may be asleep already. */
+    notify(segment, request->peer, atomic_load(&channel->written) - began);
     return request->position == message.nbytes ? MP_COMPLETED : MP_MOVED;
 }

@@ -15,6 +15,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -35,7 +36,7 @@ class EarlierStageFailed(Exception):
     """A probe's forward pass did not get this far. The stage that raised knows why."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Shape:
     """A tensor without its values."""
 
@@ -49,7 +50,7 @@ class _Form(NamedTuple):
     shapes: list[Shape]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Arrival:
     """An output, or the gradients of one, on the way here."""
 
@@ -79,7 +80,8 @@ class Link:
         self._unposted: deque[Arrival] = deque()
         self._unread: defaultdict[int, deque[Arrival]] = defaultdict(deque)
         self._sends: deque[list[tuple[dist.Work, Tensor]]] = deque()
-        self._header = torch.zeros(1, dtype=torch.int64, device="cpu")
+        self._length = np.zeros(1, np.int64)
+        self._header = torch.from_numpy(self._length)
         self._as_expected = torch.tensor([_AS_EXPECTED], device="cpu")
 
     def send(self, output: Any, key: Hashable, peer: int) -> None:
@@ -130,7 +132,7 @@ class Link:
             work.wait()
         form, tensors = arrival.surprise or (arrival.form, [x for _, x in arrival.transfers])
         pairs = zip(tensors, form.shapes if form else (), strict=True)
-        return [tensor.to(self._device, shape.dtype) for tensor, shape in pairs]
+        return [self._cast(tensor, shape.dtype) for tensor, shape in pairs]
 
     def release(self) -> None:
         """Let go of what has been sent, so that memory does not grow with the microbatches."""
@@ -157,6 +159,10 @@ class Link:
     def _on_wire(self, dtype: torch.dtype) -> torch.dtype:
         return self._dtype if self._dtype and dtype.is_floating_point else dtype
 
+    def _cast(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        is_ready = tensor.dtype is dtype and tensor.device == self._device
+        return tensor if is_ready else tensor.to(self._device, dtype)
+
     def _buffer(self, shape: Shape) -> Tensor:
         return torch.empty(shape.size, dtype=self._on_wire(shape.dtype), device=self._device)
 
@@ -165,7 +171,7 @@ class Link:
             self._post(self._unposted.popleft())
         started = [(self._headers.send([part], peer, 0), part) for part in header]
         for tensor in tensors:
-            packed = tensor.detach().to(self._device, self._on_wire(tensor.dtype)).contiguous()
+            packed = self._cast(tensor.detach(), self._on_wire(tensor.dtype)).contiguous()
             started.append((self._data.send([packed], peer, 0), packed))
         if started:
             self._sends.append(started)
@@ -190,7 +196,7 @@ class Link:
             arrival = self._unread[last.peer].popleft()
             arrival.has_header = False
             self._headers.recv([self._header], last.peer, 0).wait()
-            if (length := int(self._header)) in (_AS_EXPECTED, _FAILED):
+            if (length := self._length.item()) in (_AS_EXPECTED, _FAILED):
                 continue
             text = torch.empty(length, dtype=torch.uint8, device="cpu")
             self._headers.recv([text], last.peer, 0).wait()
