@@ -13,6 +13,7 @@ import time
 from contextlib import contextmanager
 from datetime import timedelta
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -163,14 +164,14 @@ def measure_steps(pass_s, repeats):
 
 
 def measure_actions(repeats):
-    """Return each schedule's CPU seconds for an action on one rank: ours, then torch's."""
+    """Return each schedule's (elapsed, CPU) seconds for an action on a rank: ours, then torch's."""
     groups, ranks, rows = pipeline_groups(), dist.get_world_size(), {}
     gloo = dist.new_group(backend="gloo")
     for name in PEERS:
         schedule = schedule_of(name, ranks, 32)
         steps = our_step(groups, schedule), torch_step(gloo, schedule), bare_step(schedule)
-        rounds = [[timed(step)[1] for step in steps] for _ in range(2 + 3 * repeats)][2:]
-        ours, theirs, bare = map(statistics.median, zip(*rounds, strict=True))
+        rounds = [[timed(step) for step in steps] for _ in range(2 + 5 * repeats)][2:]
+        ours, theirs, bare = np.median(rounds, axis=0)
         actions = statistics.mean(len(schedule._actions(rank)) for rank in range(ranks))
         rows[name] = (ours - bare) / actions, (theirs - bare) / actions
     return rows
@@ -192,13 +193,18 @@ def main():
                 cells = f"{planned * 1e3:,.0f} | {taken * 1e3:,.0f} | {taken / planned - 1:.1%}"
                 print(f"| {ranks} | {name} | {cells} |", flush=True)
     if args.only != "steps":
-        print("\n| Ranks | Schedule | megapar, µs | torch, µs | Ratio |\n|---|---|---|---|---|")
+        names = [
+            f"{who}, µs {kind}" for kind in ("elapsed", "of CPU") for who in ("megapar", "torch")
+        ]
+        print("\n| Ranks | Schedule | {} | {} | Ratio | {} | {} | Ratio |".format(*names))
+        print("|---" * 8 + "|")
         for ranks in args.ranks:
-            for name, (ours, theirs) in launch(ranks, measure_actions, args.repeats, **job)[
-                0
-            ].items():
-                cells = f"{ours * 1e6:.0f} | {theirs * 1e6:.0f} | {ours / theirs:.2f}"
-                print(f"| {ranks} | {name} | {cells} |", flush=True)
+            for name, row in launch(ranks, measure_actions, args.repeats, **job)[0].items():
+                cells = [
+                    f"{a * 1e6:.0f} | {b * 1e6:.0f} | {a / b:.2f}"
+                    for a, b in zip(*row, strict=True)
+                ]
+                print(f"| {ranks} | {name} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":
