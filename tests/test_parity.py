@@ -110,6 +110,21 @@ def rows(layouts, transports, cases, *features):
     return [Row(*combination) for combination in combinations]
 
 
+def is_sampled(row):
+    """Whether an ordinary run has this row of the whole product, which takes too long for CI.
+
+    Each layout gets every model tied and untied, and each with both optimizers. Those eight cases
+    are dealt to the transports, starting elsewhere for each layout.
+    """
+    if row.features or row.layout == Layout():
+        return True
+    turn, number = LAYOUTS.index(row.layout), CASES.index(row.case)
+    shape, optimizer = divmod(number, 2)
+    return (shape + shape // 2 + turn) % 2 == optimizer and TRANSPORTS[
+        (shape + turn) % 3
+    ] == row.transport
+
+
 MATRIX = [
     *rows([Layout()], ["megapar"], CASES),
     *rows(LAYOUTS, TRANSPORTS, CASES),
@@ -153,7 +168,11 @@ def expected(case):
     return reference(build(case), batches_of(ROWS, GLOBAL_BATCH), clip=CLIP)
 
 
-@pytest.mark.parametrize("row", MATRIX, ids=str)
+@pytest.mark.parametrize(
+    "row",
+    [pytest.param(row, marks=() if is_sampled(row) else pytest.mark.exhaustive) for row in MATRIX],
+    ids=str,
+)
 def test_equals_one_process(row, request):
     chosen = (
         item.callspec.params["row"] for item in request.session.items if item.path == request.path
