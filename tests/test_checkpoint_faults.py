@@ -99,6 +99,16 @@ def test_what_is_not_supported_is_refused(path):
         for function in checkpoint.save, checkpoint.load:
             with pytest.raises(CheckpointError, match="remote URLs"):
                 function({}, url)
+    for format in "ckpt", "hf":
+        with pytest.raises(CheckpointError, match=f"convert --to {format}"):
+            checkpoint.save({}, path, format=format)
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    save("~/a.ckpt", 1)
+    assert value_at("~/a.ckpt") == value_at(tmp_path / "home" / "a.ckpt") == 1
 
 
 @pytest.mark.parametrize(

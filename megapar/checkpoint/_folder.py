@@ -36,7 +36,7 @@ def local_path(path: AnyPath) -> Path:
     # One slash counts too, since pathlib turns "s3://bucket" into "s3:/bucket".
     if re.match(r"[A-Za-z][\w+.:-]+:/", text):
         raise CheckpointError("remote URLs are not supported. Use a local or mounted folder")
-    absolute = Path(text).absolute()
+    absolute = Path(os.path.expanduser(text)).absolute()
     return absolute.resolve() if absolute.name == ".." else absolute
 
 

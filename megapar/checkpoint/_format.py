@@ -130,7 +130,7 @@ class Format(ABC):
 
     def encode(self, value: Any, name: str) -> bytes:
         """Return the bytes of an object or of the common part, which an error calls `name`."""
-        raise self._read_only()
+        raise NotImplementedError
 
     def describe(self, share: Share) -> Any:
         """On every rank: return what `plan` must know of it."""
@@ -142,14 +142,11 @@ class Format(ABC):
 
     def write(self, folder: Path, share: Share, plan: Any) -> Any:
         """On every rank: write its files with `write_files`; return what `finish` must know."""
-        raise self._read_only()
+        raise NotImplementedError
 
     def finish(self, folder: Path, reports: list[Any]) -> None:
         """On rank 0, once all have written: write the metadata with `write_files`."""
-        raise self._read_only()
-
-    def _read_only(self) -> CheckpointError:
-        return CheckpointError(f"the format {self.name!r} can be read, but not written")
+        raise NotImplementedError
 
 
 def format_named(name: str | Format) -> Format:
@@ -158,6 +155,16 @@ def format_named(name: str | Format) -> Format:
     if not isinstance(name, str) or name not in _MODULES:
         raise CheckpointError(f"format={name!r} must be one of {list(_MODULES)}")
     found: Format = importlib.import_module(_MODULES[name]).FORMAT
+    return found
+
+
+def writable_format(name: str | Format) -> Format:
+    found = format_named(name)
+    if type(found).write is Format.write:
+        raise CheckpointError(
+            f"format={found.name!r} can be read, but not written by a save. Save as {NATIVE!r}, "
+            f"then run `megapar checkpoint convert --to {found.name}`"
+        )
     return found
 
 

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from megapar._core import checkpoint as _core
 from megapar.checkpoint import _folder
 from megapar.checkpoint._chunks import DTYPES
-from megapar.checkpoint._format import Format, LazyTensor, Share, Stored, format_named
+from megapar.checkpoint._format import Format, LazyTensor, Share, Stored, writable_format
 from megapar.checkpoint._native import OBJECT
 from megapar.checkpoint._pending import phase
 from megapar.checkpoint._plan import Holdings, Plan, PlanCache
@@ -26,6 +26,8 @@ from megapar.checkpoint._ranks import Ranks, require_same
 from megapar.checkpoint._sharded import Piece, Value, memory_of, on_host, split
 from megapar.checkpoint._snapshot import Buffer
 from megapar.errors import CheckpointError
+
+MAX_COUNT = 64  # Of writers, and of snapshots.
 
 
 @dataclass(frozen=True)
@@ -40,8 +42,8 @@ class Options:
     def check(self) -> None:
         for name in "writers", "max_pending":
             value = getattr(self, name)
-            if type(value) is not int or not 1 <= value <= 64:
-                raise CheckpointError(f"{name}={value!r} must be an integer from 1 to 64")
+            if type(value) is not int or not 1 <= value <= MAX_COUNT:
+                raise CheckpointError(f"{name}={value!r} must be an integer from 1 to {MAX_COUNT}")
         if self.share_within is not None and not self.parallel_save:
             raise CheckpointError("share_within applies only with parallel_save=True")
         if self.share_within is not None and dist.get_rank(self.share_within) < 0:
@@ -93,7 +95,7 @@ class Job:
 
     def _describe(self, state: Mapping[Any, Any], options: Options) -> Holdings:
         options.check()
-        self._format, leaves = format_named(options.format), split(state)
+        self._format, leaves = writable_format(options.format), split(state)
         self._pieces = [*leaves.pieces, *leaves.lazy]
         self._whole = {each.key: Stored(each.dtype, each.global_shape) for each in self._pieces}
         encode = self._format.encode

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -93,9 +93,10 @@ class Native(Format):
             for key, (dtype, shape) in share.whole.items()
             if 0 in shape
         ]
+        count = max(1, min(share.writers, sum(map(_nbytes, pieces)) // _MIN_FILE_NBYTES))
         files = tuple(
             _file(f"rank-{share.rank:05d}{f'-{i}' if i else ''}.safetensors", part, empty, share)
-            for i, part in enumerate(_deal(pieces, share.writers))
+            for i, part in enumerate(deal(pieces, count))
         )
         return _core.write(folder, files, share.writers, False)
 
@@ -119,10 +120,9 @@ def _nbytes(piece: LazyTensor) -> int:
     return _itemsize(piece) * math.prod(piece.shape)
 
 
-def _deal(pieces: list[LazyTensor], writers: int) -> list[list[LazyTensor]]:
-    """Divide the pieces evenly between files. Within a file they keep their order."""
-    sizes = list(map(_nbytes, pieces))
-    loads = [0] * max(1, min(writers, sum(sizes) // _MIN_FILE_NBYTES))
+def deal(pieces: Sequence[LazyTensor], count: int) -> list[list[LazyTensor]]:
+    """Divide the pieces evenly between `count` files. Within a file they keep their order."""
+    sizes, loads = list(map(_nbytes, pieces)), [0] * count
     hands: list[list[int]] = [[] for _ in loads]
     for position in sorted(range(len(pieces)), key=lambda i: -sizes[i]):
         lightest = loads.index(min(loads))

@@ -12,11 +12,16 @@ from pathlib import Path
 # No write stands still for this long, so what another host has left untouched since is given up.
 _IDLE_S = 3600
 
+_LAST = re.compile(r"last(-v\d{1,9})?\.ckpt")
 _PARTIAL = re.compile(r"\.megapar-[0-9a-f]{16}-(?:([0-9a-f]{16})-(\d{1,9})-)?[0-9a-f]+\.partial")
 
 
 def previous(path: Path) -> Path:
     """Return where the checkpoint at `path` waits while it is replaced in two steps."""
+    # A restarted job looks for this one by its name, and would start afresh if it were hidden.
+    # Lightning takes names that begin with "last", and AutoResume those that end in it.
+    if _LAST.fullmatch(path.name):
+        return path.with_name(f"last-before-{path.name}")
     return path.parent / f"{_prefix(path)}previous"
 
 

@@ -4,7 +4,6 @@ Each chunk is one `torch.save`, and a rank's files are runs of them. Megatron ad
 common part, and wraps each object in a list. What is written here is Megatron's kind.
 """
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 
 from megapar.checkpoint._chunks import write_files
 from megapar.checkpoint._format import Dims, LazyTensor, Share, Source, Stored
+from megapar.checkpoint._native import deal
 from megapar.checkpoint.formats import archive, dcp_metadata, files, megatron_folder
 from megapar.checkpoint.formats.archive import StoredTensor
 from megapar.checkpoint.formats.dcp_metadata import Blob, Listing, Nesting
@@ -54,7 +54,7 @@ class TorchDist(megatron_folder.MegatronFormat):
     def write(self, folder: Path, share: Share, plan: Any) -> _Report:
         report = _Report(dict(share.whole), [], {})
         parts: dict[str, Iterable[Any]] = {}
-        for i, tensors in enumerate(_dealt(share.tensors, share.writers)):
+        for i, tensors in enumerate(deal(share.tensors, share.writers)):
             name, objects = f"__{share.rank}_{i}.distcp", {} if i else share.objects
             if tensors or objects:
                 parts[name] = _blobs(name, tensors, objects, report)
@@ -149,17 +149,6 @@ def _nested(flat: Mapping[Nesting, Any]) -> Any:
     if all(isinstance(first, int) for first in groups):
         return [_nested(groups[first]) for first in sorted(groups)]
     return {first: _nested(group) for first, group in groups.items()}
-
-
-def _dealt(tensors: Iterable[LazyTensor], count: int) -> list[list[LazyTensor]]:
-    """Give each tensor, largest first, to the emptiest of `count` files."""
-    dealt: list[list[LazyTensor]] = [[] for _ in range(count)]
-    sizes = [0] * count
-    for tensor in sorted(tensors, key=lambda tensor: -math.prod(tensor.shape)):
-        emptiest = sizes.index(min(sizes))
-        dealt[emptiest].append(tensor)
-        sizes[emptiest] += math.prod(tensor.shape)
-    return dealt
 
 
 def _blobs(

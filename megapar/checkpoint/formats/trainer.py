@@ -11,7 +11,9 @@ from megapar.checkpoint._format import Source
 from megapar.checkpoint.formats import views
 from megapar.checkpoint.formats.views import TRANSFORMERS, Assembly, View
 
-_SECTION = "megapar"
+LIGHTNING = "lightning"  # Lightning's dict, in the common part of a Trainer's checkpoint.
+SECTION = "megapar"  # What we add to that dict.
+
 _MASTER = "fp32_param"
 _BY_NAME = re.compile(r"optimizer\.state\.([^.]+)\.(.+)")
 _BY_NUMBER = re.compile(r"optimizer_states\.(\d+)\.state\.(\d+)\.([^.]+)")
@@ -25,11 +27,11 @@ class Run:
 
     def __init__(self, source: Source, common: Mapping[Any, Any]) -> None:
         self.source, self.common = source, common
-        ours = self.common.get("lightning")
-        self._is_sharded = isinstance(ours, dict) and _SECTION in ours
-        self.entries = dict(self.common["lightning"] if self._is_sharded else self.common)
+        ours = self.common.get(LIGHTNING)
+        self._is_sharded = isinstance(ours, dict) and SECTION in ours
+        self.entries = dict(self.common[LIGHTNING] if self._is_sharded else self.common)
         if self._is_sharded:
-            section = self.entries.pop(_SECTION)
+            section = self.entries.pop(SECTION)
             self.keys: dict[str, str] = section["keys"]
             if TRANSFORMERS in section:
                 self.entries[TRANSFORMERS] = section[TRANSFORMERS]
