@@ -4,6 +4,7 @@ import json
 import logging
 import pickle
 from functools import partial
+from unittest.mock import Mock
 
 import lightning as L
 import pytest
@@ -14,6 +15,7 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 import megapar
 import megapar.lightning as nl
 from megapar import CheckpointError
+from megapar._core import checkpoint as core
 from megapar.checkpoint import ShardedObject, ShardedTensor
 from tests.support import models
 from tests.support.models import Lit, Net
@@ -65,6 +67,8 @@ def test_the_strategy_makes_its_plugin_from_its_arguments():
     ("make", "arguments", "message"),
     [
         (STRATEGY, {"save_ckpt_format": "torch-dist"}, "save_ckpt_format='torch-dist' must be"),
+        (STRATEGY, {"save_ckpt_format": "hf"}, "save_ckpt_format='hf' can be read, but not"),
+        (STRATEGY, {"ckpt_torch_dist_multiproc": 65}, "ckpt_torch_dist_multiproc=65 must be"),
         (STRATEGY, {"ckpt_async_save": "no"}, "ckpt_async_save='no' must be True or False"),
         (STRATEGY, {"ckpt_save_optimizer": 0}, "ckpt_save_optimizer=0 must be"),
         (STRATEGY, {"ckpt_torch_dist_multiproc": 0}, "ckpt_torch_dist_multiproc=0 must be"),
@@ -118,6 +122,23 @@ def test_a_load_returns_the_data_where_it_was_asked_for(saved):
     assert io.load_content_metadata(saved) == {"v": 2}
     io.save_checkpoint({}, saved)
     assert io.load_content_metadata(saved) is None
+
+
+def test_settings_that_change_no_result_reach_the_store(tmp_path, monkeypatch):
+    """What they do there is tested with the store."""
+    plans, load = Mock(wraps=core.plan), Mock(wraps=megapar.checkpoint.load)
+    monkeypatch.setattr(core, "plan", plans)
+    monkeypatch.setattr(megapar.checkpoint, "load", load)
+    state = {"w": whole("w", torch.ones(2))}
+    for is_constant, count in (False, 2), (True, 1):
+        plans.reset_mock()
+        io = nl.MegatronCheckpointIO(assume_constant_structure=is_constant)
+        for _ in range(2):
+            io.save_checkpoint(state, tmp_path / "a")
+        assert plans.call_count == count
+    settings = {"load_directly_on_device": False, "exchange_algo": "gather_rounds"}
+    nl.MegatronCheckpointIO(parallel_load=True, **settings).load_checkpoint(tmp_path / "a", state)
+    assert settings.items() <= load.call_args.kwargs.items()
 
 
 def test_a_plugin_refuses_what_it_would_ignore(saved):

@@ -179,16 +179,20 @@ def test_checkpoint_files_through(tmp_path):
 
         return replacement
 
+    def metrics(own, trainer):
+        return {"step": 10 * own.call(trainer)["step"]}
+
     made = L.Trainer(accelerator="cpu", callbacks=[saver], max_epochs=2, **QUIET)
-    with internals.checkpoint_files_through(saver, *map(noting, ("exists", "link", "remove"))):
+    methods = *map(noting, ("exists", "link", "remove")), metrics
+    with internals.checkpoint_files_through(saver, *methods):
         made.fit(Watcher(), loader(1))
     assert calls[3:] == [
-        ("exists", "step=2.ckpt"),
-        ("remove", "step=1.ckpt"),
+        ("exists", "step=20.ckpt"),
+        ("remove", "step=10.ckpt"),
         ("exists", "last.ckpt"),
-        ("link", "step=2.ckpt", "last.ckpt"),
+        ("link", "step=20.ckpt", "last.ckpt"),
     ]
-    assert {path.name for path in tmp_path.iterdir()} == {"step=1.ckpt", "step=2.ckpt"}
+    assert {path.name for path in tmp_path.iterdir()} == {"step=10.ckpt", "step=20.ckpt"}
     assert "file_exists" not in vars(saver)
 
 

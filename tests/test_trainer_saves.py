@@ -13,10 +13,12 @@ import pytest
 import torch
 import torch.distributed as dist
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
+from torchmetrics import SumMetric
 
 import megapar
 import megapar.lightning as nl
 from megapar import CheckpointError, checkpoint
+from megapar.checkpoint import _scratch
 from megapar.lightning.checkpointing import interruption
 from megapar.optim import kernels
 from tests.support.ranks import RankError
@@ -156,6 +158,68 @@ def ranks_disagree(layout, folder):
     trainer = saving(layout, [saver], max_epochs=3, limit_train_batches=1)
     trainer.fit(Disagreeing(), points(layout), points(layout))
     return os.path.basename(saver.best_model_path), names_in(folder)
+
+
+def names_disagree(layout, folder):
+    """Left to itself, rank 0 would name a new checkpoint in each epoch, and rank 1 the same one."""
+
+    class Slower(Line):
+        def on_validation_epoch_end(self):
+            self.log("own", (1 + self.current_epoch) / 100**self.trainer.global_rank)
+
+    saver = ModelCheckpoint(folder, "{own:.0f}", monitor="own", mode="max")
+    trainer = saving(layout, [saver], max_epochs=2, limit_train_batches=1)
+    trainer.fit(Slower(), points(layout), points(layout))
+    return os.path.basename(saver.best_model_path), names_in(folder)
+
+
+def between_two_renames(layout, folder):
+    """A job died while it replaced last.ckpt, on a filesystem that cannot exchange folders."""
+
+    def trainer(steps):
+        saver = ModelCheckpoint(folder, every_n_train_steps=2, save_top_k=0, save_last=True)
+        note = At(1, lambda _: restarts.append(steps))
+        return saving(layout, [note, saver], max_steps=steps)
+
+    restarts, last, by_auto_resume = [], folder / "last.ckpt", trainer(4)
+    trainer(2).fit(Line(), points(layout))
+    if dist.get_rank() == 0:
+        last.rename(_scratch.previous(last))
+    dist.barrier()
+    nl.AutoResume(resume_if_exists=True).setup(by_auto_resume)
+    trainer(4).fit(Line(), points(layout), ckpt_path="last")
+    return os.path.basename(by_auto_resume.ckpt_path), restarts, names_in(folder)
+
+
+def weights_set_after_fit(layout, folder):
+    """The fp32 copies are those of the last step, and the weight is then set to another value."""
+
+    def trained(module, steps, ckpt_path=None):
+        trainer = layout.trainer(precision="bf16-true", max_steps=steps)
+        trainer.fit(module, points(layout), ckpt_path=ckpt_path)
+        return trainer
+
+    first, resumed = Line(), Line()
+    trainer = trained(first, 1)
+    first.layer.weight.data[0] = 7
+    trainer.save_checkpoint(folder)
+    trained(resumed, 2, folder)
+    return resumed.layer.weight.detach().float()
+
+
+def state_outside_the_weights(layout, folder):
+    class Zeroing(Line):
+        def on_load_checkpoint(self, contents):
+            contents["state_dict"]["layer.bias"].zero_()
+
+    model, trainer = Line(), layout.trainer(max_steps=1)
+    model.kept, model.fleeting = SumMetric(), SumMetric()
+    model.kept.persistent(True)
+    with warned() as warnings:
+        trainer.fit(model, points(layout))
+    trainer.save_checkpoint(folder)
+    validate = partial(layout.trainer().validate, Zeroing(), points(layout), ckpt_path=folder)
+    return warnings(), refusal(validate, kind=CheckpointError)
 
 
 class Failing(Line):
@@ -303,6 +367,8 @@ CASES = {name: partial(with_options, name=name) for name in OPTIONS} | FULL_DISK
 CASES |= by_name(one_moment, link_never_dangles, best_and_last, ranks_disagree)
 CASES |= {f"exception-{at}": partial(exception_on_all, at=at) for at in (3, 4)}
 CASES |= by_name(exception_in_the_update, exception_in_a_resume)
+CASES |= by_name(names_disagree, between_two_renames)
+CASES |= by_name(weights_set_after_fit, state_outside_the_weights)
 CASES |= by_name(bad_places, bad_files, after_fit, before_requeue)
 
 
@@ -348,6 +414,22 @@ def test_best_and_last_can_be_given_as_ckpt_path(ran):
 
 def test_ranks_whose_metrics_disagree_keep_one_checkpoint(ran):
     assert list(ran["ranks_disagree"]) == [("epoch=0.ckpt", ["epoch=0.ckpt"])] * 2
+    assert list(ran["names_disagree"]) == [("own=2.ckpt", ["own=2.ckpt"])] * 2
+
+
+def test_a_restart_finds_the_last_checkpoint_that_was_being_replaced(ran):
+    assert list(ran["between_two_renames"]) == [("last-before-last.ckpt", [2], ["last.ckpt"])] * 2
+
+
+def test_stale_master_weights_do_not_undo_a_change_of_the_weights(ran):
+    expected = torch.stack([torch.full((40,), 7.0), weight_after(2)[1]])
+    torch.testing.assert_close(ran["weights_set_after_fit"][0], expected, rtol=0, atol=0.02)
+
+
+def test_state_that_cannot_go_through_a_checkpoint_is_named(ran):
+    warnings, message = ran["state_outside_the_weights"][0]
+    assert "leave out 'kept.sum_value', which" in warnings
+    assert "'layer.bias', added by a hook or changed" in message
 
 
 @pytest.mark.parametrize("at", [3, 4], ids=["inside", "last-of-epoch"])

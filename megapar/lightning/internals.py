@@ -151,12 +151,13 @@ class Method(NamedTuple):
 def checkpoint_files_through(
     callback: ModelCheckpoint, *replacements: Callable[..., Any]
 ) -> Iterator[None]:
-    """Replace how `callback` looks for a file, links to one and removes one, in that order.
+    """Replace how `callback` looks for a file, links one, removes one and gets metrics, in order.
 
     Each replacement gets the `Method` that it replaces, then that method's arguments. The first two
     go to the filesystem without asking the strategy or the checkpoint plugin.
     """
-    names, before = ("file_exists", "_link_checkpoint", "_remove_checkpoint"), dict(vars(callback))
+    names = "file_exists", "_link_checkpoint", "_remove_checkpoint", "_monitor_candidates"
+    before = dict(vars(callback))
     for name, replacement in zip(names, replacements, strict=True):
         own = getattr(callback, name)
         is_stock = getattr(own, "__func__", own) is getattr(ModelCheckpoint, name)

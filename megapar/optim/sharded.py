@@ -198,6 +198,17 @@ class ShardedOptimizer:
                 for span in (s.span for s in shard.segments if s.record in wanted):
                     state[MASTER][span] = shard.param[span]
 
+    def drop_stale_masters(self, saved_as: Mapping[Placement, torch.dtype]) -> None:
+        """Where a loaded fp32 copy does not round to its weight, that was set later, and wins.
+
+        `saved_as` has the dtype in which each weight was stored.
+        """
+        for record, (shard, segment, master) in self._owned().items():
+            weights = shard.param[segment.span]
+            if record in saved_as and master.dtype != weights.dtype:
+                is_current = master.to(saved_as[record]).to(weights.dtype) == weights
+                torch.where(is_current, master, weights, out=master)
+
     def state_pieces(self) -> Iterator[tuple[str, Placement, Piece]]:
         """Yield (name of the state, parameter, piece) for all the state on this rank.
 

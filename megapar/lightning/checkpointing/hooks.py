@@ -30,6 +30,8 @@ class CheckpointHooks(LoadingHooks):
     def setup(self, trainer: Trainer) -> None:
         self._io.connect(self._groups)
         self._warn_of_overruled_arguments()
+        if trainer.state.fn == "fit":
+            saving.warn_of_unsaved_state(trainer.lightning_module)
         super().setup(trainer)
         self._run_name, self._all_came = self.broadcast(secrets.token_hex(8)), None
         if trainer.state.fn != "fit":

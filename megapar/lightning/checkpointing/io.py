@@ -12,17 +12,19 @@ from torch.distributed import ProcessGroup
 
 from megapar import checkpoint as store
 from megapar.checkpoint import ShardedObject, ShardedTensor, Source
-from megapar.checkpoint._format import format_named
+from megapar.checkpoint._exchange import ALGORITHMS
+from megapar.checkpoint._format import writable_format
+from megapar.checkpoint._job import MAX_COUNT
 from megapar.checkpoint.formats import views
+from megapar.checkpoint.formats.trainer import LIGHTNING
 from megapar.distributed.groups import Groups
 from megapar.errors import CheckpointError, ConfigError, suggestion
 from megapar.lightning.checkpointing import strictness
 from megapar.lightning.checkpointing.contents import Contents, Leaf, StoredTensors, separate
 from megapar.lightning.checkpointing.strictness import Mismatch, StrictHandling
 
-_LIGHTNING, _METADATA = "lightning", "content_metadata"
+_METADATA = "content_metadata"
 _STORAGE_OPTIONS = (_METADATA, "finalize_fn", "async_save")
-_EXCHANGES = ("broadcast", "gather_rounds", "gather_object")
 
 
 class MegatronCheckpointIO(CheckpointIO):
@@ -46,8 +48,8 @@ class MegatronCheckpointIO(CheckpointIO):
         exchange_algo: str = "broadcast",
     ) -> None:
         check_settings(locals(), prefix="")
-        if exchange_algo not in _EXCHANGES:
-            raise ConfigError(f"exchange_algo={exchange_algo!r} must be one of {_EXCHANGES}.")
+        if exchange_algo not in list(ALGORITHMS):
+            raise ConfigError(f"exchange_algo={exchange_algo!r} must be one of {list(ALGORITHMS)}.")
         self.save_ckpt_format, self.async_save = save_ckpt_format, async_save
         self.torch_dist_multiproc = torch_dist_multiproc
         self.assume_constant_structure = assume_constant_structure
@@ -73,7 +75,7 @@ class MegatronCheckpointIO(CheckpointIO):
         """
         options = checked_options(storage_options, _STORAGE_OPTIONS)
         plain, leaves = separate(checkpoint)
-        state = {_LIGHTNING: plain, "pieces": leaves}
+        state = {LIGHTNING: plain, "pieces": leaves}
         if options.get(_METADATA) is not None:
             state[_METADATA] = options[_METADATA]
         self._saver.save(state, path, async_save=options.get("async_save", self.async_save))
@@ -95,7 +97,7 @@ class MegatronCheckpointIO(CheckpointIO):
         """
         handling = handling_of(map_location, strict)
         source, common = self._open(path)
-        contents = Contents(common.get(_LIGHTNING, common), _SharedTensors(source, self))
+        contents = Contents(common.get(LIGHTNING, common), _SharedTensors(source, self))
         if sharded_state_dict is None:
             return contents
         return contents.loaded(sharded_state_dict, handling)
@@ -210,10 +212,10 @@ def check_settings(given: Mapping[str, Any], prefix: str) -> None:
         if not isinstance(given[name], bool):
             raise ConfigError(f"{prefix}{name}={given[name]!r} must be True or False.")
     writers = given["torch_dist_multiproc"]
-    if writers is not None and (type(writers) is not int or writers < 1):
+    if writers is not None and (type(writers) is not int or not 1 <= writers <= MAX_COUNT):
         raise ConfigError(
-            f"{prefix}torch_dist_multiproc={writers!r} must be None or a whole number of at least "
-            "1: the threads that write on each rank."
+            f"{prefix}torch_dist_multiproc={writers!r} must be None or a whole number from 1 to "
+            f"{MAX_COUNT}: the threads that write on each rank."
         )
     if given["parallel_save_within_dp"] and not given["parallel_save"]:
         raise ConfigError(
@@ -221,7 +223,7 @@ def check_settings(given: Mapping[str, Any], prefix: str) -> None:
             f"{prefix}parallel_save=False says that nobody does. Leave one of them out."
         )
     try:
-        format_named(given["save_ckpt_format"])
+        writable_format(given["save_ckpt_format"])
     except CheckpointError as error:
         raise ConfigError(f"save_ckpt_{error}.") from None
 

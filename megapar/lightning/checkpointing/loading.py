@@ -8,6 +8,7 @@ from weakref import WeakSet
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
+from megapar.checkpoint.formats.trainer import SECTION
 from megapar.errors import CheckpointError, ConfigError
 from megapar.lightning import internals
 from megapar.lightning.checkpointing import strictness
@@ -15,7 +16,6 @@ from megapar.lightning.checkpointing.contents import Contents
 from megapar.lightning.checkpointing.local.io import HierarchicalCheckpointIO
 from megapar.lightning.checkpointing.options import CheckpointOptions
 from megapar.lightning.checkpointing.restorer import Restorer
-from megapar.lightning.checkpointing.saving import SECTION
 from megapar.lightning.checkpointing.strictness import Mismatch, StrictHandling
 from megapar.lightning.checkpointing.wrappers import ShardedIO, layers
 

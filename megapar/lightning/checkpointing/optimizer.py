@@ -125,6 +125,7 @@ def load(
         elif place is not None:
             piece.data.copy_(place)
     tensors.fill(wanted)
+    state.drop_stale_masters({r: tensors.stand_in(key).dtype for r, key in masters.items()})
 
 
 def _check_groups(saved: Mapping[str, Any], kind: str, optimizer: Optimizer, path: object) -> None:

@@ -8,16 +8,17 @@ from functools import partial
 from typing import Any
 
 import lightning
+import torch
 from torch.optim import Optimizer
 
 from megapar import extra_state
 from megapar.checkpoint.formats import views
+from megapar.checkpoint.formats.trainer import SECTION
 from megapar.engine import Engine
 from megapar.errors import CheckpointError
 from megapar.lightning.checkpointing import optimizer as optimizer_state
 from megapar.lightning.checkpointing import pieces, strictness
 from megapar.lightning.checkpointing.contents import Contents
-from megapar.lightning.checkpointing.saving import SECTION
 from megapar.lightning.checkpointing.strictness import Mismatch, StrictHandling, some
 from megapar.placement import Placement
 
@@ -37,7 +38,8 @@ class Restorer:
         if not self.is_ours:  # Megatron's plain values have nothing to do with our modules.
             plain = {n: v for n, v in plain.items() if str(n).endswith(extra_state.SUFFIX)}
         self._keys = contents[SECTION]["keys"] if self.is_ours else self._stored_weights()
-        self._stand_ins = {name: self._tensors.stand_in(key) for name, key in self._keys.items()}
+        with torch.inference_mode(False):  # Or they would keep no count of changes.
+            self._stand_ins = {n: self._tensors.stand_in(key) for n, key in self._keys.items()}
         self.contents["state_dict"] = {**self._stand_ins, **plain}
         self._loaded: dict[Placement, str] = {}
         self._is_named = False
@@ -46,11 +48,12 @@ class Restorer:
         """`entries` is the state dict of `contents`, as the module's hook has left it."""
         plain = self._take_names(entries)
         table, modules = self._share.table, extra_state.owners(self._share.module)
-        if added := [n for n in plain if n not in modules and not n.endswith(extra_state.SUFFIX)]:
+        added = [n for n in plain if n not in modules and not n.endswith(extra_state.SUFFIX)]
+        if added := added + [name for name, entry in self._stand_ins.items() if entry._version]:
             raise CheckpointError(
-                f"checkpoint['state_dict'] has {some(added)}, added by a hook. Weights load "
-                "straight from the files: delete or rename entries, and keep your own values "
-                "under another key."
+                f"checkpoint['state_dict'] has {some(added)}, added by a hook or changed by one. "
+                "Weights load straight from the files: delete or rename entries, and keep your own "
+                "values under another key."
             )
         found, stored = self._found(), [*self._keys, *plain]
         mismatch = Mismatch(

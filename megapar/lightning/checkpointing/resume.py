@@ -9,7 +9,8 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 
 from megapar import checkpoint
-from megapar.errors import ConfigError
+from megapar.checkpoint._folder import local_path
+from megapar.errors import CheckpointError, ConfigError
 
 
 @dataclass(kw_only=True)
@@ -81,9 +82,10 @@ class AutoResume:
     def _directory(self, trainer: Trainer) -> Path:
         folders = (getattr(callback, "dirpath", None) for callback in trainer.checkpoint_callbacks)
         if named := self.resume_from_directory or next(filter(None, folders), None):
-            if "://" in (text := os.fspath(named).removeprefix("file://")):
-                raise ConfigError(f"Cannot resume from {named}: use a local or mounted folder.")
-            return Path(text).expanduser()
+            try:
+                return local_path(named)
+            except CheckpointError as error:
+                raise ConfigError(f"Cannot resume from {named}: {error}.") from None
         return Path(trainer.log_dir or trainer.default_root_dir, "checkpoints")
 
     def _newest(self, directory: Path) -> Path | None:

@@ -6,19 +6,20 @@ layout.
 """
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from lightning.pytorch.utilities import rank_zero_warn
+from torch import nn
 
-from megapar import checkpoint
+from megapar import checkpoint, extra_state
 from megapar.checkpoint import ShardedTensor
 from megapar.checkpoint.formats import views
+from megapar.checkpoint.formats.trainer import SECTION
 from megapar.engine import Engine
 from megapar.errors import CheckpointError
 from megapar.lightning.checkpointing.pieces import Shards
 from megapar.lightning.checkpointing.strictness import some
-
-SECTION = "megapar"
 
 
 def packed(
@@ -44,6 +45,28 @@ def packed(
     if pieces := weights + optimizer:
         common["sharded_state_dict"] = pieces
     return common
+
+
+def warn_of_unsaved_state(model: nn.Module) -> None:
+    """Checkpoints are made without `state_dict`, so they lack whatever a module adds to it."""
+    added: dict[str, None] = {}
+    for path, module in model.named_modules():
+        if _makes_own_entries(module):
+            known = set(map(id, (*module.parameters(), *module.buffers())))
+            with suppress(Exception):  # It may be divided already, or not take `prefix`.
+                entries = module.state_dict(prefix=f"{path}." if path else "", keep_vars=True)
+                added |= {name: None for name, entry in entries.items() if id(entry) not in known}
+    if lost := [name for name in added if not name.endswith(extra_state.SUFFIX)]:
+        rank_zero_warn(
+            f"Checkpoints leave out {some(lost)}, which a module adds to state_dict(). Keep such "
+            "state in a buffer, or return it from get_extra_state."
+        )
+
+
+def _makes_own_entries(module: nn.Module) -> bool:
+    methods = ("state_dict", "_save_to_state_dict")
+    is_overridden = any(getattr(type(module), n) is not getattr(nn.Module, n) for n in methods)
+    return is_overridden or bool(module._state_dict_hooks)
 
 
 def _storable_part(hyperparameters: Mapping[str, Any]) -> dict[str, Any]:

@@ -11,6 +11,8 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.utilities import move_data_to_device
+from torch import Tensor
 
 from megapar.checkpoint._errors import explained
 from megapar.checkpoint._folder import local_path
@@ -26,7 +28,8 @@ def queued(
         with explained(f"Cannot save in {callback.dirpath}"):  # Now, not after hours of training.
             local_path(callback.dirpath or ".")
     files = _Files(callback, io, can_save)
-    with internals.checkpoint_files_through(callback, files.exists, files.link, files.remove):
+    methods = files.exists, files.link, files.remove, files.metrics
+    with internals.checkpoint_files_through(callback, *methods):
         yield
 
 
@@ -39,6 +42,13 @@ class _Files:
         self._callback, self._io, self._can_save = callback, io, can_save
         self._linked_at: int | None = None
         self._after_link: list[tuple[internals.Method, Any]] = []
+
+    def metrics(self, own: internals.Method, trainer: Trainer) -> dict[str, Tensor]:
+        """Return rank 0's. With its own, a rank would name, keep and remove other checkpoints."""
+        ours: dict[str, Tensor] = own.call(trainer)
+        if not self._can_save():
+            return ours
+        return trainer.strategy.broadcast(move_data_to_device(ours, "cpu"))
 
     def exists(self, own: internals.Method, filepath: Any, trainer: Trainer) -> bool:
         if not self._can_save():

@@ -57,7 +57,7 @@ class LocalCheckpointManager:
         if not isinstance(session_id, str) or os.sep in session_id or session_id == "..":
             raise ConfigError(f"session_id={session_id!r} must be the name of one folder, or ''.")
         try:
-            self.root = local_path(os.path.expanduser(root_local_ckpt_dir)) / session_id
+            self.root = local_path(root_local_ckpt_dir) / session_id
         except CheckpointError as error:
             raise ConfigError(f"root_local_ckpt_dir={root_local_ckpt_dir!r}: {error}.") from None
         self.repl_strategy = repl_strategy
