@@ -281,7 +281,10 @@ def break_each_step(path, can_exchange, kill):
     warnings.filterwarnings("ignore", "A save over .* was cut short")
     values = []
     while break_save(path, can_exchange, len(values), kill):
-        assert [each.name for each in path.parent.glob("*.ckpt")] in ([], [path.name])
+        # A restart finds a checkpoint, whatever it finds is whole, and the spare is the old one.
+        found = {each.name: value_at(each) for each in path.parent.glob("*.ckpt")}
+        assert found and found.keys() <= {path.name, "last-before-last.ckpt"}
+        assert found.get("last-before-last.ckpt", 1) == 1
         assert path.exists() or (kill and not can_exchange)
         values.append(value_at(path))
         save(path, 1)
