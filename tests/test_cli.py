@@ -95,7 +95,8 @@ def test_it_launches_its_own_ranks_and_learns_the_default_text(tmp_path):
 def test_a_run_that_stops_and_changes_layout_equals_an_unbroken_one(command, tmp_path):
     train(1, command, "--steps=14", f"--out={tmp_path / 'unbroken'}")
     assert "Starting a new run" in train(4, command, "--steps=5", "--tp=2", "--pp=2")
-    assert "from step 5" in train(2, command, "--steps=8", "--micro-batch-size=2")
+    sharded = ["--micro-batch-size=2", "--sharding=optim_grads_params"]
+    assert "from step 5" in train(2, command, "--steps=8", *sharded)
     last = train(1, command, "--steps=14")
     for name, steps in (("reduced_train_loss", range(14)), ("val_loss", (3, 7, 11))):
         assert list(logged(tmp_path / "out", name)) == list(steps)
@@ -105,6 +106,14 @@ def test_a_run_that_stops_and_changes_layout_equals_an_unbroken_one(command, tmp
     again = train(2, command, "--steps=14", "--tp=2")
     assert "Nothing left to do" in again and "tokens/s" not in again
     assert again.partition("A sample:")[2] == last.partition("A sample:")[2] != ""
+
+
+def test_a_run_goes_into_16_bits_and_out_again(command, tmp_path):
+    train(1, command, "--steps=3", f"--out={tmp_path / 'unbroken'}")
+    for steps, precision in enumerate(["32-true", "bf16-true", "32-true"], 1):
+        train(1, command, f"--steps={steps}", f"--precision={precision}")
+    found, expected = logged(tmp_path / "out"), logged(tmp_path / "unbroken")
+    assert found == pytest.approx(expected, abs=0.01) and found[1] != expected[1]
 
 
 def refusal(capsys, argv):

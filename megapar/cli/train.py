@@ -28,7 +28,7 @@ from megapar.cli.ranks import is_first
 from megapar.cli.run_folder import RunFolder
 from megapar.cli.sample import generate, printable
 from megapar.errors import ConfigError
-from megapar.lightning import MegatronStrategy
+from megapar.lightning import DistributedDataParallelConfig, MegatronStrategy
 from megapar.llm import GPTConfig, GPTModel, TextDataModule
 from megapar.llm.model import adamw
 
@@ -84,6 +84,7 @@ def run(args: Namespace) -> None:
         pipeline_schedule=args.schedule,
         recompute_granularity=None if args.recompute == "none" else args.recompute,
         micro_batch_size=layout.micro_batch_size,
+        ddp=_ddp(args.sharding),
         lazy_init=True,
     )
     callbacks = [Progress(args.batch_size * config.seq_length), *_saving(folder, args.save_every)]
@@ -91,9 +92,13 @@ def run(args: Namespace) -> None:
     try:
         trainer.fit(model, data, ckpt_path=folder.checkpoint(saved_steps) if saved_steps else None)
         weights = strategy.full_state_dict()
-    except BaseException:
+    except BaseException as error:
         if strategy.launcher is not None:  # Lightning would leave the ranks that it started.
             strategy.launcher.kill(signal.SIGKILL)
+        if isinstance(error, FloatingPointError):  # Its advice is for those who write a script.
+            step = trainer.global_step + 1
+            message = f"The gradient is not finite at step {step}. Try a lower --lr."
+            raise ConfigError(message) from error
         raise
     if trainer.is_global_zero:
         print(f"The checkpoint is {folder.checkpoint(trainer.global_step)}", flush=True)
@@ -105,6 +110,17 @@ def _quieten_lightning() -> None:
         logging.getLogger(name).setLevel(logging.WARNING)
     for message in _IRRELEVANT_WARNINGS:
         warnings.filterwarnings("ignore", message)
+
+
+def _ddp(sharding: str) -> DistributedDataParallelConfig:
+    is_fsdp = sharding in ("optim_grads", "optim_grads_params")
+    return DistributedDataParallelConfig(
+        grad_reduce_in_fp32=True,
+        check_for_nan_in_grad=True,
+        use_distributed_optimizer=sharding != "no_shard",
+        use_megatron_fsdp=is_fsdp,
+        data_parallel_sharding_strategy=sharding if is_fsdp else "no_shard",
+    )
 
 
 def _optimizer(model: GPTModel, lr: float) -> OptimizerLRScheduler:
@@ -167,6 +183,7 @@ def _trainer(
         accelerator=layout.accelerator,
         num_nodes=layout.hosts,
         devices=layout.devices,
+        precision=args.precision,
         max_steps=args.steps,
         max_epochs=-1,
         gradient_clip_val=1.0,
@@ -220,5 +237,5 @@ def _print_sample(
     with torch.device("meta"):
         whole.configure_model()
     whole.load_state_dict(weights, assign=True)
-    sample = generate(whole.module.to(device), args.prompt, args.seed)
+    sample = generate(whole.module.to(device, torch.float32), args.prompt, args.seed)
     print(f"\nA sample:\n\n{printable(sample)}", flush=True)

@@ -35,6 +35,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="sequences in a step, over all ranks (default: 24)",
     )
     add("--lr", type=values.rate, default=2e-3, metavar="X", help="learning rate (default: 0.002)")
+    add(
+        "--precision",
+        choices=["32-true", "bf16-mixed", "bf16-true", "16-mixed", "16-true"],
+        default="32-true",
+        help="as for Lightning's Trainer; 16-bit weights get fp32 masters (default: 32-true)",
+    )
     add("--seed", type=values.seed, default=0, metavar="N", help="for all randomness (default: 0)")
 
     add = parser.add_argument_group("how to split it").add_argument
@@ -56,6 +62,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=values.count,
         metavar="N",
         help="virtual stages on each pipeline rank (default: 2 for interleaved and in a V, else 1)",
+    )
+    add(
+        "--sharding",
+        choices=["no_shard", "optim", "optim_grads", "optim_grads_params"],
+        default="optim",
+        help="what replicas share out: nothing, the optimizer's state, also the gradients, or also "
+        "the weights (default: optim)",
     )
     add(
         "--recompute",
