@@ -1,7 +1,8 @@
 """The gradient sink: where every gradient goes, whether autograd or one of our layers made it.
 
 A producer acquires a parameter's buffer, adds to it, and reports it ready. `parameter.grad` is
-set only while microbatches run, so the `zero_grad` that Lightning calls after them loses nothing.
+ours only during the engine's backward passes. So a `zero_grad` loses nothing, and what a step's own
+`backward()` leaves there is dropped, as Lightning drops it.
 """
 
 from collections.abc import Iterator, Sequence
@@ -101,7 +102,7 @@ class Slot:
     def collect(self, parameter: Tensor) -> None:
         """Take a gradient that autograd could not add to the buffer itself."""
         gradient = parameter.grad
-        if gradient is None:
+        if gradient is None or not self.sink.in_backward:
             return
         parameter.grad = None
         if gradient is not self.buffer:
@@ -140,7 +141,7 @@ class Sink:
         self.put_off: list[Term] = []
         self._waiting: dict[Pass, list[Term]] = {}
         self._slots: list[Slot] = []
-        self._direct: list[Slot] = []
+        self._direct: list[Slot] = []  # Those to whose buffers autograd adds, in this batch.
         self._hooks: list[RemovableHandle] = []
 
     def attach(
@@ -150,20 +151,17 @@ class Sink:
         rounding: torch.dtype | None = None,
         is_transient: bool = False,
     ) -> Slot:
-        """Whoever gives a transient buffer its memory must also have the slot `collect`."""
+        """Whoever opens a transient slot during a backward pass must also have it `collect`."""
         parameter = record.tensor
         if rounding in (parameter.dtype, buffer.dtype):
             rounding = None
         # `data` has a version counter of its own, which tells when autograd has added to it.
-        slot = Slot(self, record.index, parameter, buffer.data, rounding, is_transient, True)
+        is_open = not is_transient
+        slot = Slot(self, record.index, parameter, buffer.data, rounding, is_transient, is_open)
         setattr(parameter, _ATTRIBUTE, slot)
         parameter.grad = None
         self._slots.append(slot)
-        if is_transient:
-            slot.is_open = False
-        elif slot.is_exact:
-            self._direct.append(slot)
-        else:
+        if not slot.is_exact:
             self._hooks.append(parameter.register_post_accumulate_grad_hook(slot.collect))
         return slot
 
@@ -186,9 +184,10 @@ class Sink:
         weight gradients whose operands fit in `spare_nbytes` are computed at the end.
         """
         self.splits, self.spare_nbytes = splits, spare_nbytes
-        versions = [slot.buffer._version for slot in self._direct]
+        self._direct = [slot for slot in self._slots if slot.is_open and slot.is_exact]
         for slot in self._direct:
-            slot.parameter.grad = slot.buffer
+            slot.settle()
+        versions = [slot.buffer._version for slot in self._direct]
         try:
             yield
             add_terms(self.put_off)
@@ -199,15 +198,18 @@ class Sink:
             for slot, version in zip(self._direct, versions, strict=True):
                 if slot.buffer._version != version:
                     slot.ready()
-                slot.collect(slot.parameter)
 
     @contextmanager
     def backward(self, which: Pass) -> Iterator[None]:
         """Mark the engine's backward pass, as opposed to a `torch.autograd.grad` in a step."""
+        for slot in self._slots:
+            slot.parameter.grad = slot.buffer if slot.is_open and slot.is_exact else None
         self.in_backward = True
         try:
             yield
         finally:
+            for slot in self._direct:
+                slot.collect(slot.parameter)
             self.in_backward = False
         if self.splits:
             self._waiting[which], self.put_off = self.put_off, []

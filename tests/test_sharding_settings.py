@@ -286,6 +286,7 @@ def in_dtypes(layout, name):
     return {
         "narrow wire": lambda: run(fsdp(), precision="bf16-true"),
         "wide wire": lambda: run(fsdp(grad_reduce_in_fp32=True), precision="bf16-true"),
+        "held": lambda: run({"fsdp": "megatron"}, precision="bf16-true"),
         "cast": lambda: run(layerzero(**bf16, buffer_dtype="bf16"), Widens),
         "ignored": lambda: run(layerzero(**bf16, ignored_modules=["head", "blocks.0.up"])),
         "no output cast": lambda: run(layerzero(**bf16, autocast_output=False)),
@@ -303,7 +304,7 @@ def in_dtypes(layout, name):
 @pytest.fixture(scope="module")
 def dtypes():
     names = ["narrow wire", "wide wire", "cast", "ignored", "no output cast", "no input cast"]
-    names += ["rounded", "exact", "initialised", "contradiction", "no such class"]
+    names += ["held", "rounded", "exact", "initialised", "contradiction", "no such class"]
     return {name: ranks[0] for name, ranks in each(Layout(dp=2), in_dtypes, names).items()}
 
 
@@ -311,6 +312,11 @@ def test_gradients_travel_in_fp32_if_asked(dtypes):
     narrow, wide = dtypes["narrow wire"], dtypes["wide wire"]
     assert (narrow["scatter"], wide["scatter"]) == (torch.bfloat16, torch.float32)
     assert narrow["history"].norms == pytest.approx(wide["history"].norms, rel=1e-2)
+
+
+def test_units_that_are_held_through_a_batch_add_up_their_gradients_in_fp32(dtypes):
+    held, freed = (dtypes[name]["history"].gradients for name in ("held", "wide wire"))
+    torch.testing.assert_close(held, freed, atol=1e-7, rtol=1e-5)
 
 
 def test_layerzero_casts_what_its_keys_say(dtypes):

@@ -74,13 +74,12 @@ class Reducer(Sink):
         for gradients in self.buckets:
             if gradients.is_reduced and not gradients.is_transient:  # No step followed after all.
                 gradients.reopen()
+        held = [b for b, unit in self._unit_of.items() if unit.is_held and b.is_transient]
+        for gradients in held:
+            self._open(gradients)
         with super().collecting(order, closes, splits, spare_nbytes):
-            held = [b for b, unit in self._unit_of.items() if unit.is_held and b.is_transient]
-            for gradients in held:
-                self._open(gradients)
             yield
             for gradients in held:
-                gradients.collect()
                 self._close(gradients)
             self._reductions.finish()
 
