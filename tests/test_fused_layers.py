@@ -80,6 +80,18 @@ def test_a_split_schedule_leaves_every_weight_gradient_to_the_weight_pass(make, 
     torch.testing.assert_close((buffer, layer.bias.grad, x.grad), expected, check_dtype=False)
 
 
+def test_the_weight_pass_reads_no_other_weight():
+    layer, queries, sink = nn.Linear(4, 4), nn.Parameter(torch.ones(5, 4)), Sink(2)
+    slot = sink.attach(Table(layer, 1).named["weight"], torch.zeros(4, 4))
+    with fused_layers(layer), sink.collecting([Pass(0, 0)], closes=True, splits=True):
+        value = layer(queries[:3]).sum()
+        with sink.backward(Pass(0, 0)):
+            value.backward()
+        queries.data.fill_(torch.nan)  # Sharded weights are freed by then.
+        sink.weights(Pass(0, 0))
+    assert slot.buffer.eq(3).all()
+
+
 def test_autocast_keeps_no_copy_of_a_weight_that_is_freed_between_passes():
     layer, sink, saved = nn.Linear(512, 256), Sink(2), []
     slot = sink.attach(Table(layer, 1).named["weight"], torch.zeros(256, 512))

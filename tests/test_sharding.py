@@ -53,6 +53,31 @@ def with_a_gradient(net, x, _):
     return y + torch.autograd.grad(y.sin().sum(), x, retain_graph=True)[0]
 
 
+def with_a_backward_pass(net, x, _):
+    """As in adversarial training."""
+    with torch.enable_grad():
+        noise = torch.zeros_like(x, requires_grad=True)
+        through(net.blocks, x.detach() + noise).sin().sum().backward()
+    net.zero_grad()
+    return through(net.blocks, x + 0.1 * noise.grad)
+
+
+def from_a_hook(net, x, _):
+    seen = []
+    with net.blocks[2].down.register_forward_hook(lambda *call: seen.append(call[-1])):
+        through(net.blocks, x)
+    return seen[0]
+
+
+def from_a_lasting_hook(net, x, _):
+    """As for the hidden states of a Hugging Face model, whose first call adds the hooks."""
+    if not hasattr(net, "seen"):
+        net.blocks[2].register_forward_hook(lambda *call: net.seen.append(call[-1]))
+    net.seen = []
+    through(net.blocks, x)
+    return net.seen.pop()
+
+
 def in_place(net, x, _):
     for block in net.blocks:
         x = block(x).mul_(0.9)
@@ -88,6 +113,9 @@ NETS = {
     "branches": lambda: Routed(by_data),
     "outside": lambda: Routed(outside),
     "gradient": lambda: Routed(with_a_gradient),
+    "backward": lambda: Routed(with_a_backward_pass),
+    "hook": lambda: Routed(from_a_hook),
+    "lasting hook": lambda: Routed(from_a_lasting_hook),
     "in place": lambda: Routed(in_place),
     "reentrant": lambda: Routed(reentrant),
     "one checkpoint": lambda: Routed(in_one_checkpoint),
@@ -102,6 +130,7 @@ CASES = [
         for name in ("branches", "outside")
         for mode in ("optim_grads", "overlapped")
     ),
+    ("backward", "optim", 1),
     ("branches", "layerzero", 1),
     ("branches", "optim", 1),
     ("branches", "offloaded", 2),
@@ -138,7 +167,8 @@ def test_equals_one_process(case):
     history, is_warned = each(Layout(dp=2), train, CASES)[case][0]
     expected = reference(build(name), batches_of(ROWS, 4), accumulate=accumulate)
     history.assert_equals(expected, 1e-4 if name == "wide" else 1e-5)
-    assert is_warned == (name in ("outside", "gradient") and mode == "prefetched")
+    is_held = name in ("outside", "gradient", "backward", "hook", "lasting hook")
+    assert is_warned == (is_held and mode == "prefetched")
 
 
 class Peeks(L.Callback):

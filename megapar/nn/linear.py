@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from megapar.gradients import Slot, fusable_slot, slot_of
 
@@ -23,6 +23,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool = Fa
         slot is None
         or not _gains(slot, weight)
         or type(x) is not Tensor
+        or isinstance(x._base, nn.Parameter)  # It may have been freed by the weight pass.
         or not fusable_slot(weight)
     ):
         return F.linear(x, weight.t() if transposed else weight, bias)

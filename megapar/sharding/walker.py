@@ -5,6 +5,7 @@ runs later nodes first, so the marker comes before every node of its unit and af
 """
 
 import warnings
+import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -44,6 +45,7 @@ class Walker:
         self._inside: Unit | None = None
         self._checkpoint: tuple[object, int] = (None, 0)  # The latest one, and its first stop.
         self._gradients: Gradients | None = None  # During a backward pass.
+        self._markers: list[tuple[Unit, weakref.ref[Any]]] = []  # Of a probe's pass.
 
     @contextmanager
     def batch(self, kind: str, is_probe: bool = False) -> Iterator[None]:
@@ -56,6 +58,9 @@ class Walker:
             for unit in self.units:
                 module, enter = unit.module, partial(self._enter, unit)
                 stack.enter_context(module.register_forward_pre_hook(enter, prepend=True))
+                if module._forward_hooks:  # They may keep the output, or go on to read weights.
+                    mark = partial(self._mark, unit)
+                    stack.enter_context(module.register_forward_hook(mark, prepend=True))
                 stack.enter_context(module.register_forward_hook(partial(self._leave, unit)))
             yield
         if self._sharding.weights > 1 and self._replicas.index == 0:
@@ -74,7 +79,9 @@ class Walker:
             try:  # A probe may fail, and the run go on.
                 with Reads(self.units, self._on_read):
                     yield
+                self._hold_the_unmarked()
             finally:
+                self._markers.clear()
                 self._end_tour(chunk, microbatch)
         else:
             yield
@@ -117,8 +124,12 @@ class Walker:
         tour.spans[tour.at], self._inside = self._span(unit), unit
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _leave(self, unit: Unit, _module: Any, _args: Any, output: Any) -> Any:
+    def _leave(self, unit: Unit, *call: Any) -> Any:
         self._inside = None
+        return self._mark(unit, *call)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _mark(self, unit: Unit, _module: Any, _args: Any, output: Any) -> Any:
         if unit.is_held or self._gradients is not None or not torch.is_grad_enabled():
             return None
         if self._is_probe and not _can_mark(unit, output):
@@ -127,7 +138,11 @@ class Walker:
         arrive = partial(self._arrive, self._tour, self._tour.at)
 
         def mark(x: Tensor) -> Tensor:
-            return _Marker.apply(x, arrive) if x.requires_grad and type(x) is Tensor else x
+            if not x.requires_grad or type(x) is not Tensor:
+                return x
+            if self._is_probe:
+                self._markers.append((unit, weakref.ref(arrive)))
+            return _Marker.apply(x, arrive)
 
         return mark(output) if isinstance(output, Tensor) else tree_map_only(Tensor, mark, output)
 
@@ -171,6 +186,12 @@ class Walker:
             for needed in filter(None, (self._inside, unit)):
                 if not needed.is_held:
                     self._ask(Wish(needed, to_hold=True))
+
+    def _hold_the_unmarked(self) -> None:
+        """A dropped output takes its marker along, but the loss may use what a hook has seen."""
+        for unit, arrive in self._markers:
+            if arrive() is None:
+                self._on_read(unit)
 
     def _span(self, unit: Unit) -> int:
         """Units under one activation checkpoint run again together, so need weights together."""
@@ -258,6 +279,6 @@ def _warn_of(held: list[Unit]) -> None:
         warnings.warn(
             f"The weights of {held[0].path}{more} stay gathered for a whole batch, which takes "
             "more memory: the step uses them outside the module's own call, differentiates the "
-            "model itself, or gets no plain tensor from the module.",
+            "model itself, or uses no plain tensor that the module returns.",
             stacklevel=2,
         )
