@@ -163,6 +163,24 @@ def collects(net, tokens):
     return through(net, net.prologue(tokens), lambda b, x: b(x, penalties)) * sum(penalties)
 
 
+PENALTIES = []
+
+
+def penalises_the_first_block(penalty):
+    """No later stage has a penalty of its own, nor a reference to the list, to give it away."""
+
+    def forward(net, tokens):
+        PENALTIES.clear()
+        return through(net, net.prologue(tokens)) * (1 + sum(PENALTIES))
+
+    def make():
+        model = wired(forward)()
+        model.net.blocks[0].up.register_forward_hook(lambda *call: PENALTIES.append(penalty(*call)))
+        return model
+
+    return make
+
+
 def decays_by_hand(net, tokens):
     penalty = sum(parameter.square().sum() for parameter in net.parameters())
     return through(net, net.prologue(tokens)) * (1 + 1e-9 * penalty)
@@ -183,6 +201,8 @@ REFUSED = {
     "net.blocks.0 reaches the code after the blocks": wired(long_skip),
     "leaves it in its attribute 'penalty'": calling(lambda block, x: block(x), Stashing),
     "leaves it in its arguments": wired(collects, Appending),
+    "keeps it with its gradient": penalises_the_first_block(lambda up, x, y: y.square().mean()),
+    "net.blocks.0 computes a value": penalises_the_first_block(lambda up, *_: up.weight.norm()),
     "lives on stage 0": wired(decays_by_hand),
     "net.blocks.0 was called after net.blocks.3": wired(
         lambda net, t: through(net, net.prologue(t)) + through(net, net.prologue(t))

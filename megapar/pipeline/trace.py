@@ -5,9 +5,10 @@ graph, this sees through `detach`, `no_grad`, frozen weights and integers. A sta
 reaches one of its blocks or, on the last stage, anything after them.
 """
 
+import gc
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -50,6 +51,8 @@ class Trace(TorchDispatchMode):
         self._outside = [each for each in model.named_modules() if not each[0].startswith(inside)]
         self._labels: WeakKeyDictionary[Any, _Labels] = WeakKeyDictionary()
         self._block: int | None = None
+        self._made: WeakValueDictionary[int, Tensor] = WeakValueDictionary()  # By that block.
+        self._graph: set[Any] = set()  # The autograd nodes behind the outputs of a stage's blocks.
         self._in_epilogue = self._in_hook = False
         for record in table:
             self._add([record.tensor], frozenset([record]))
@@ -67,6 +70,7 @@ class Trace(TorchDispatchMode):
         if self._block is not None:
             from_input = any(not isinstance(label, Placement) for label in labels)
             labels = frozenset([_Inside(self._block)] if from_input else [])
+            self._made.update({id(x): x for x in tensors_in(result)})
         self._add(tensors_in(result) + written_by(func, args, kwargs), labels)
         return result
 
@@ -94,6 +98,9 @@ class Trace(TorchDispatchMode):
         self._block = None
         added = [x for x in tensors_in(arguments) if not any(x is old for old in given)]
         self._check_nothing_kept(index, added)
+        if index not in self._pipeline.stages[-1].blocks:
+            self._check_no_dead_end(index, output)
+        self._made.clear()
         self.delivered(index)
         return output
 
@@ -102,9 +109,10 @@ class Trace(TorchDispatchMode):
         tensors = tensors_in(output)
         self._consume(self._of(tensors))
         # Kernels that work on raw pointers are invisible above, but not to autograd.
-        leaves = list(_leaves(tensors))
+        leaves = tensors_in([getattr(node, "variable", None) for node in _walk(tensors, set())])
         self.needed.update(filter(None, map(self._table.of, leaves)))
         self._in_epilogue = False
+        self._graph.clear()
         waiting = {id(x) for x in tensors_in(passage.received) if x.requires_grad}
         if waiting and waiting.isdisjoint(map(id, leaves + tensors)):
             self.warning = (
@@ -146,6 +154,21 @@ class Trace(TorchDispatchMode):
             if _Inside(index) in self._of(x for x in tensors_in(value) if x.grad_fn is not None):
                 self._complain_of_side_channel(index, f"and leaves it in {place}")
 
+    def _check_no_dead_end(self, index: int, output: Any) -> None:
+        """Refuse a differentiable value that outlives the block without leading to its output.
+
+        Autograd has no use for one, so something else holds it, such as a global list of losses.
+        """
+        _walk(tensors_in(output), self._graph)
+
+        def found() -> bool:
+            return any(x.grad_fn and x.grad_fn not in self._graph for x in self._made.values())
+
+        if found():
+            gc.collect()  # A cycle of garbage may be all that holds it.
+            if found():
+                self._complain_of_side_channel(index, "and keeps it with its gradient")
+
     def _complain_of_side_channel(self, index: int, detail: str) -> None:
         self._complain(
             f"{self._pipeline.name(index)} computes a value besides its output (an auxiliary loss, "
@@ -169,14 +192,12 @@ def _attributes(owner: str, modules: Iterable[tuple[str, nn.Module]]) -> dict[st
     }
 
 
-def _leaves(tensors: list[Tensor]) -> Iterator[Tensor]:
-    """Yield the leaves of the autograd graph behind `tensors`."""
+def _walk(tensors: list[Tensor], seen: set[Any]) -> set[Any]:
+    """Add the autograd nodes behind `tensors` to `seen`, and return it."""
     pending: list[Any] = [x.grad_fn for x in tensors]
-    seen = set()
     while pending:
         node = pending.pop()
         if node is not None and node not in seen:
             seen.add(node)
             pending += [parent for parent, _ in node.next_functions]
-            if isinstance(leaf := getattr(node, "variable", None), Tensor):
-                yield leaf
+    return seen
