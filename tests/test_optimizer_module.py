@@ -40,6 +40,7 @@ SCHEDULES = [
     ("PolynomialHoldDecayAnnealing", {"cycle": True}, {4: 0.55, 8: 0.1, 9: 0.1}),
     ("NoamAnnealing", {"d_model": 16, "warmup_steps": 4}, {0: 1 / 32, 2: 1 / 16, 4: 1 / 8, 9: 0.1}),
     ("NoamHoldAnnealing", {"warmup_steps": 1, "hold_steps": 2}, {0: 0.5, 3: 1, 6: 0.5}),
+    ("NoamHoldAnnealing", {"warmup_steps": 1, "decay_rate": 1.0}, {2: 0.5, 4: 0.25}),
     ("WarmupHoldAnneal", {"warmup_ratio": 0.25, "hold_ratio": 0.25}, {1: 2 / 3, 4: 1, 6: 0.55}),
     (
         "WarmupHoldAnneal",
@@ -64,6 +65,12 @@ def rates_of(module, steps=11, lr=1.0):
 def test_a_schedule_has_the_rates_of_its_formula(name, arguments, expected):
     rates = rates_of(getattr(nl, f"{name}Scheduler")(max_steps=8, min_lr=0.1, **arguments))
     assert {step: rates[step] for step in expected} == pytest.approx(expected)
+
+
+def test_a_schedule_tells_lightning_when_to_step_it():
+    module = nl.SquareAnnealingScheduler(interval="epoch", frequency=3)
+    config = module.scheduler(None, torch.optim.SGD([torch.ones(1)], 1.0))["lr_scheduler"]
+    assert (config["interval"], config["frequency"]) == ("epoch", 3)
 
 
 def test_a_schedule_that_is_surely_a_mistake_is_pointed_out():

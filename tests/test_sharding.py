@@ -130,6 +130,7 @@ CASES = [
         for name in ("branches", "outside")
         for mode in ("optim_grads", "overlapped")
     ),
+    ("frozen", "pytorch", 1),
     ("backward", "optim", 1),
     ("branches", "layerzero", 1),
     ("branches", "optim", 1),
@@ -151,6 +152,7 @@ def offloaded(*args, sharding=Mode.sharding):
 def train(layout, case):
     name, mode, accumulate = case
     options = OPTIONS | MODES.get(mode, MODES["layerzero"]) | {"process_group_backend": "strict"}
+    options["find_unused_parameters"] = mode == "pytorch"
     with (
         mock.patch.object(Mode, "sharding", offloaded if mode == "offloaded" else Mode.sharding),
         warnings.catch_warnings(record=True) as caught,
