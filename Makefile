@@ -1,7 +1,9 @@
 # Every target sets up what it needs in .venv. It takes Python 3.11 or later and a C compiler.
 
 PYTHON ?= python3
+# For other versions: make test PYTHON=python3.12 TORCH=2.11.0 VENV=.venv-old
 VENV := .venv
+TORCH := $(shell sed -n 's/^torch==//p' requirements.txt)
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile
 # Python compiles the few modules that are imported, once, which is quicker than pip compiling all.
@@ -12,7 +14,7 @@ CUDA_FILES := $(wildcard kernels/cuda/*.cu* tests/cuda/*.*)
 CORE_FILES := $(filter-out tests/%,$(C_FILES))
 C_FLAGS := -std=c11 -D_GNU_SOURCE -Icsrc -I. -ffp-contract=off -pthread -Wall -Wextra -Werror
 
-.PHONY: fuzz demo test test-c test-arm lint bench build clean
+.PHONY: fuzz demo test test-c test-threads test-arm lint bench build clean
 .DELETE_ON_ERROR:
 
 # On the CPU, so that four ranks start whatever GPUs the machine has.
@@ -32,11 +34,14 @@ clean:
 
 build: $(VENV)/build.stamp
 
-# torch goes first and alone, so that nothing else chooses its version.
+PINS = $(shell grep '^[a-z]' requirements.txt)
+
+# torch goes first and alone, so that nothing else chooses its version. An older one may need an
+# older setuptools than is pinned, and pip then keeps what torch has brought.
 $(VENV)/run.stamp: requirements.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(PIP) $(shell grep '^torch==' $<)
-	$(PIP) -r $<
+	$(PIP) torch==$(TORCH)
+	$(PIP) $(if $(filter torch==$(TORCH),$(PINS)),$(PINS),$(filter-out torch==% setuptools==%,$(PINS)))
 	@touch $@
 
 $(VENV)/test.stamp: requirements-test.txt $(VENV)/run.stamp
@@ -51,36 +56,54 @@ $(VENV)/build.stamp: setup.py pyproject.toml $(CORE_FILES) $(CUDA_FILES) $(VENV)
 	$(PIP) --no-build-isolation --no-deps --editable .
 	@touch $@
 
-# The C tests, under sanitizers. tests/c/test_<subject>[_more].c is linked with that subject.
+# The C tests. tests/c/test_<subject>[_more].c is linked with that subject, in a folder of build/
+# for each way to compile it.
 
-C_TESTS := $(patsubst tests/c/%.c,build/c/%,$(wildcard tests/c/test_*.c))
-SANITIZE := -O1 -g -fno-omit-frame-pointer -fsanitize=address,undefined -fno-sanitize-recover=all
+C_TESTS := $(patsubst tests/c/%.c,%,$(wildcard tests/c/test_*.c))
+C_HEADERS := $(filter %.h,$(C_FILES))
 subject = $(word 2,$(subst _, ,$(1)))
 NEEDS_plan := csrc/schedule/% csrc/shard/% csrc/topology/%
 sources = $(filter %.c,$(filter csrc/base/% csrc/$(1)/% $(1)/% $(NEEDS_$(1)),$(CORE_FILES)))
+objects = $(patsubst %.c,build/$(1)/%.o,tests/c/$(2).c $(call sources,$(call subject,$(2))))
+run_each = @set -e; for test in $^; do echo $$test; $(1) $$test; done
 
-test-c: $(C_TESTS)
-	@set -e; for test in $^; do echo $$test; $$test; done
-
-build/c/%: tests/c/%.c $(CORE_FILES) $(wildcard tests/c/*.h)
-	@mkdir -p $(@D)
-	$(CC) $(C_FLAGS) $(SANITIZE) $< $(call sources,$(call subject,$*)) -lm -o $@
-
-# Those of the kernels for Arm, emulated. It takes Debian's gcc-aarch64-linux-gnu and qemu-user.
-
+DEBUG := -O1 -g -fno-omit-frame-pointer
+SANITIZE := $(DEBUG) -fsanitize=address,undefined -fno-sanitize-recover=all
+COMPILE_c = $(CC) $(SANITIZE)
+COMPILE_threads = $(CC) $(DEBUG) -fsanitize=thread
 # As in setup.py, since the layers' kernels are vectorised by the compiler.
-OPTIMISE := -O3 -fno-math-errno -fno-trapping-math
-ARM_TESTS ?= $(filter build/arm/test_kernels%,$(C_TESTS:build/c/%=build/arm/%))
+COMPILE_arm = aarch64-linux-gnu-gcc -O3 -fno-math-errno -fno-trapping-math
 
-test-arm: $(ARM_TESTS)
-	@set -e; for test in $^; do echo $$test; qemu-aarch64 -L /usr/aarch64-linux-gnu $$test; done
+# Under AddressSanitizer and UndefinedBehaviorSanitizer.
+test-c: $(C_TESTS:%=build/c/%)
+	$(call run_each)
 
-build/arm/%: tests/c/%.c $(CORE_FILES) $(wildcard tests/c/*.h)
-	@mkdir -p $(@D)
-	aarch64-linux-gnu-gcc $(C_FLAGS) $(OPTIMISE) $< $(call sources,$(call subject,$*)) -lm -o $@
+# The collectives' stress run, under ThreadSanitizer.
+STRESS_ROUNDS ?= 40
+STRESS_SEED ?= 1
 
-# These fail each allocation in turn.
-build/%/test_schedule_faults: C_FLAGS += -Wl,--wrap=calloc
+test-threads: build/threads/test_comm_stress
+	TSAN_OPTIONS=halt_on_error=1 $< $(STRESS_ROUNDS) $(STRESS_SEED)
+
+# For aarch64, emulated. It takes Debian's gcc-aarch64-linux-gnu and qemu-user.
+test-arm: $(C_TESTS:%=build/arm/%)
+	$(call run_each,qemu-aarch64 -L /usr/aarch64-linux-gnu)
+
+# One fails each allocation in turn, and one gives all its ranks the same mapping.
+build/%/test_schedule_faults: LINK_FLAGS := -Wl,--wrap=calloc
+build/%/test_comm_stress: LINK_FLAGS := -Wl,--wrap=mmap,--wrap=munmap
+
+define c_rules
+build/$(1)/%.o: %.c $(C_HEADERS)
+	@mkdir -p $$(@D)
+	$$(COMPILE_$(1)) $$(C_FLAGS) -c $$< -o $$@
+
+$(C_TESTS:%=build/$(1)/%): build/$(1)/%: $$$$(call objects,$(1),$$$$*)
+	$$(COMPILE_$(1)) -pthread $$(LINK_FLAGS) $$^ -lm -o $$@
+endef
+
+.SECONDEXPANSION:
+$(foreach way,c threads arm,$(eval $(call c_rules,$(way))))
 
 # The fuzzers, which take clang. tests/c/fuzz_<subject>[_more].c is linked like a test, and starts
 # from tests/c/corpus/<its name>/. An input that breaks it is left in build/fuzz/.

@@ -8,6 +8,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from glob import glob
 from pathlib import Path
@@ -27,6 +28,7 @@ MODULES = {
     "nccl": ["csrc/nccl"],
     "checkpoint": ["csrc/checkpoint"],
     "dataset": ["csrc/dataset"],
+    "signals": [],
     "plan": ["csrc/plan", "csrc/schedule", "csrc/shard", "csrc/topology"],
 }
 
@@ -50,7 +52,7 @@ def extension(name: str, folders: list[str]) -> Extension:
         define_macros=[("_GNU_SOURCE", None), ("NPY_NO_DEPRECATED_API", "NPY_1_7_API_VERSION")],
         extra_compile_args=[*FLAGS, "-Wall", "-Wextra", "-pthread"],
         extra_link_args=["-pthread"],
-        libraries=["m", "dl"],
+        libraries=["m", "dl"] if sys.platform == "linux" else ["m"],
     )
 
 

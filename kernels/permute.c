@@ -2,6 +2,12 @@
 
 #include <inttypes.h>
 
+static bool overlap(const mp_buffer *a, const mp_buffer *b) {
+    const uintptr_t first = (uintptr_t)a->data, second = (uintptr_t)b->data;
+    return a->count && b->count && first < second + (size_t)b->count * mp_dtype_size(b->dtype) &&
+           second < first + (size_t)a->count * mp_dtype_size(a->dtype);
+}
+
 mp_status mp_check_permutation(const mp_permutation *p, mp_error *err) {
     mp_dtype dtype = p->tokens.dtype;
     if ((dtype != MP_FLOAT32 && dtype != MP_BFLOAT16 && dtype != MP_FLOAT16) ||
@@ -16,5 +22,9 @@ mp_status mp_check_permutation(const mp_permutation *p, mp_error *err) {
         return mp_fail(err, MP_INVALID, "places must be int64, and as many for each token.");
     if (p->weights.count && (p->weights.dtype != MP_FLOAT32 || p->weights.count != p->places.count))
         return mp_fail(err, MP_INVALID, "weights must be float32, and as many as places.");
+    /* Or a place could be overwritten between its check and its use. */
+    if (overlap(&p->places, &p->tokens) || overlap(&p->places, &p->rows) ||
+        overlap(&p->places, &p->weights))
+        return mp_fail(err, MP_INVALID, "places must not share memory with another tensor.");
     return MP_OK;
 }

@@ -1,7 +1,5 @@
 #include "base/dtype.h"
 
-#include <string.h>
-
 static const struct {
     const char *name;
     size_t nbytes;
@@ -18,10 +16,4 @@ size_t mp_dtype_size(mp_dtype dtype) {
 
 const char *mp_dtype_name(mp_dtype dtype) {
     return DTYPES[dtype].name;
-}
-
-mp_dtype mp_dtype_named(const char *name) {
-    for (int dtype = 0; dtype < MP_OPAQUE; dtype++)
-        if (strcmp(name, DTYPES[dtype].name) == 0) return (mp_dtype)dtype;
-    return MP_OPAQUE;
 }

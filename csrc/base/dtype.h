@@ -24,7 +24,4 @@ size_t mp_dtype_size(mp_dtype dtype);
 /* The name that torch and NumPy share, such as "float32". Static storage. */
 const char *mp_dtype_name(mp_dtype dtype);
 
-/* MP_OPAQUE if the name is none of the above. */
-mp_dtype mp_dtype_named(const char *name);
-
 #endif

@@ -82,11 +82,6 @@ mp_entry *mp_catalog_entry(const mp_catalog *catalog, const char *key) {
     return slot ? mp_entry_at(catalog, slot - 1) : NULL;
 }
 
-const mp_tensor *mp_catalog_find(const mp_catalog *catalog, const char *key) {
-    const mp_entry *entry = mp_catalog_entry(catalog, key);
-    return entry ? &entry->tensor : NULL;
-}
-
 const mp_tensor *mp_catalog_tensor(const mp_catalog *catalog, size_t position) {
     return position < mp_entry_count(catalog) ? &mp_entry_at(catalog, position)->tensor : NULL;
 }

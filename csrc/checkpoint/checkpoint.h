@@ -60,7 +60,6 @@ mp_status mp_catalog_arrange(mp_catalog *catalog, mp_error *err);
 
 /* The tensors, in the order first added. Borrowed until the catalog changes; NULL if absent. */
 const mp_tensor *mp_catalog_tensor(const mp_catalog *catalog, size_t position);
-const mp_tensor *mp_catalog_find(const mp_catalog *catalog, const char *key);
 
 /* A chunk as a catalog shows it. Borrowed. `number` counts from 0 the foreign chunks of its tensor,
  * in the order listed. */

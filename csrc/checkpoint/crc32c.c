@@ -2,6 +2,7 @@
 #include <pthread.h>
 #include <string.h>
 
+#include "base/system.h"
 #include "checkpoint/stream.h"
 
 static uint32_t table[256]; /* Constant once filled. */
@@ -27,8 +28,7 @@ static uint32_t advance_portable(uint32_t crc, const uint8_t *data, size_t nbyte
 #define HAS_INSTRUCTION __builtin_cpu_supports("sse4.2")
 #define INSTRUCTION(crc, word) __asm__("crc32q %1, %0" : "+r"(crc) : "rm"(word))
 #elif defined(__aarch64__)
-#include <sys/auxv.h>
-#define HAS_INSTRUCTION (getauxval(AT_HWCAP) & HWCAP_CRC32)
+#define HAS_INSTRUCTION mp_has_arm_crc32()
 #define INSTRUCTION(crc, word)                                                                     \
     __asm__(".arch_extension crc\ncrc32cx %w0, %w0, %x1" : "+r"(crc) : "r"(word))
 #else

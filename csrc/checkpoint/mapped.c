@@ -4,34 +4,17 @@
  * A mapping that the file cannot back kills the process with SIGBUS. So only local files are
  * mapped, under a lease, which holds up whoever would truncate them, and every page is faulted in
  * by a call that can return an error. */
-#include <fcntl.h>
-#include <linux/magic.h>
-#include <signal.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <sys/vfs.h>
 #include <unistd.h>
 
+#include "base/system.h"
 #include "checkpoint/stream.h"
 
 enum {
-    POPULATE_READ = 22, /* MADV_POPULATE_READ; older kernels than 5.14 refuse it. */
     VIEW_NBYTES = 16 << 20,
     NEAR_NBYTES = 1 << 12, /* How far ahead each lane asks for its bytes. */
 };
-
-static bool is_local(int descriptor) {
-    struct statfs about;
-    if (fstatfs(descriptor, &about) != 0) return false;
-    uint32_t kind = (uint32_t)about.f_type;
-    return kind == EXT4_SUPER_MAGIC || kind == XFS_SUPER_MAGIC || kind == BTRFS_SUPER_MAGIC ||
-           kind == TMPFS_MAGIC || kind == OVERLAYFS_SUPER_MAGIC;
-}
-
-/* A writer's arrival is signalled to the holder, so that must be a signal that is ignored. */
-static bool take_lease(int descriptor) {
-    return fcntl(descriptor, F_SETSIG, SIGURG) == 0 && fcntl(descriptor, F_SETLEASE, F_RDLCK) == 0;
-}
 
 /* Where a block lies, counting from the first of its rows. */
 typedef struct {
@@ -66,12 +49,10 @@ static bool copy_blocks(const mp_rows *rows, const uint8_t *data, int64_t first,
 }
 
 /* Faults in the bytes from `start` to `stop` of a mapping, if they seem to be cached. From the
- * disk, pread's readahead is faster. The last page tells of the rest well enough. */
+ * disk, pread's readahead is faster. */
 static bool populate(uint8_t *view, int64_t start, int64_t stop) {
     int64_t page = sysconf(_SC_PAGESIZE), first = start / page * page;
-    unsigned char is_cached = 0;
-    return mincore(view + (stop - 1) / page * page, 1, &is_cached) == 0 && (is_cached & 1) &&
-           madvise(view + first, (size_t)(stop - first), POPULATE_READ) == 0;
+    return mp_fault_in_cached(view + first, (size_t)(stop - first));
 }
 
 static bool read_view(int descriptor, const mp_rows *rows, int64_t first, int64_t last) {
@@ -89,14 +70,14 @@ static bool read_view(int descriptor, const mp_rows *rows, int64_t first, int64_
 }
 
 bool mp_mapped_read(int descriptor, const mp_rows *rows) {
-    if (rows->block % MP_LINE_NBYTES != 0 || !is_local(descriptor)) return false;
+    if (rows->block % MP_LINE_NBYTES != 0 || !mp_is_local(descriptor)) return false;
     int64_t count = rows->count * (rows->run / rows->block);
     int64_t step = mp_max(MP_LANES, VIEW_NBYTES / rows->block);
     bool is_read = true;
     for (int64_t first = 0; is_read && first < count; first += step) {
-        if (!take_lease(descriptor)) return false;
+        if (!mp_lease_take(descriptor)) return false;
         is_read = read_view(descriptor, rows, first, mp_min(first + step, count) - 1);
-        (void)fcntl(descriptor, F_SETLEASE, F_UNLCK);
+        mp_lease_end(descriptor);
     }
     return is_read;
 }

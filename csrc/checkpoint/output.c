@@ -12,6 +12,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/system.h"
 #include "checkpoint/internal.h"
 
 enum { WRITEBACK_NBYTES = 8 << 20, MAX_THREADS = 64 };
@@ -40,8 +41,7 @@ mp_status mp_output_open(mp_output *out, const char *folder, const char *name, b
 static void start_writeback(mp_output *out, int64_t end) {
     int64_t ready = end - end % WRITEBACK_NBYTES;
     if (ready > out->flushed)
-        (void)sync_file_range(out->descriptor, out->flushed, ready - out->flushed,
-                              SYNC_FILE_RANGE_WRITE);
+        mp_start_writeback(out->descriptor, out->flushed, ready - out->flushed);
     out->flushed = ready;
 }
 

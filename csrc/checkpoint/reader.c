@@ -7,9 +7,9 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
-#include <sys/uio.h>
 #include <unistd.h>
 
+#include "base/system.h"
 #include "checkpoint/internal.h"
 
 enum {
@@ -281,7 +281,7 @@ static mp_status scatter_runs(const request *r, const mp_walk *w, int64_t first,
         places[2 * i] = (struct iovec){to + i * inner->to_stride, (size_t)w->run};
         places[2 * i + 1] = (struct iovec){dropped, (size_t)(inner->from_stride - w->run)};
     }
-    ssize_t got = preadv(r->descriptor, places, (int)(2 * count - 1), r->start + at);
+    ssize_t got = mp_read_scattered(r->descriptor, places, (int)(2 * count - 1), r->start + at);
     if (got < 0 && errno != EINTR) return unreadable(r);
     for (int64_t i = 0; i < count; i++, to += inner->to_stride, at += inner->from_stride) {
         if (got < i * inner->from_stride + w->run) MP_TRY(read_at(r, to, w->run, r->start + at));

@@ -6,13 +6,7 @@
 #ifndef MP_BELL_H
 #define MP_BELL_H
 
-#include <limits.h>
-#include <linux/futex.h>
-#include <stdatomic.h>
-#include <stdint.h>
-#include <sys/syscall.h>
-#include <time.h>
-#include <unistd.h>
+#include "base/system.h"
 
 typedef struct {
     _Atomic uint32_t rings;
@@ -34,13 +28,13 @@ static inline void mp_bell_disarm(mp_bell *bell) {
 /* Returns at once if the bell has rung since the ticket was taken, and may return early.
  * A NULL `limit` is none. */
 static inline void mp_bell_sleep(mp_bell *bell, uint32_t ticket, const struct timespec *limit) {
-    (void)syscall(SYS_futex, &bell->rings, FUTEX_WAIT, ticket, limit, NULL, 0);
+    mp_sleep_while(&bell->rings, ticket, limit);
 }
 
 /* Wakes every sleeper, armed or not. */
 static inline void mp_bell_wake(mp_bell *bell) {
     atomic_fetch_add(&bell->rings, 1);
-    (void)syscall(SYS_futex, &bell->rings, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+    mp_wake_all(&bell->rings);
 }
 
 static inline void mp_bell_ring(mp_bell *bell) {

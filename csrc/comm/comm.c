@@ -10,6 +10,7 @@
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "comm/progress.h"
 
@@ -80,7 +81,7 @@ static void start_background(mp_comm *comm) {
     comm->has_background = pthread_create(&comm->background, NULL, work_in_background, comm) == 0;
     pthread_sigmask(SIG_SETMASK, &previous, NULL);
     if (comm->has_background)
-        (void)pthread_setname_np(comm->background, "megapar-comm");
+        mp_name_thread(comm->background, "megapar-comm");
     else
         mp_progress_fail(&comm->progress,
                          &(mp_error){"Cannot start a thread for asynchronous operations."});

@@ -2,13 +2,12 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <sys/random.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #define KIB ((size_t)1024)
 #define MIB (1024 * KIB)
@@ -58,37 +57,30 @@ static mp_status system_failure(mp_error *err, const char *call) {
 
 /* An address is "<random name>@<pid>/fd/<descriptor>". */
 static mp_status create_file(mp_segment *segment, mp_error *err) {
-    uint64_t token = 0;
-    char name[32];
-    if (getrandom(&token, sizeof token, 0) < 0) return system_failure(err, "getrandom");
-    (void)snprintf(name, sizeof name, "megapar-%016" PRIx64, token);
-    segment->fd = memfd_create(name, MFD_CLOEXEC);
+    mp_file_name name;
+    segment->fd = mp_memory_file_new(&name);
     if (segment->fd < 0) return system_failure(err, "memfd_create");
     if (fchmod(segment->fd, S_IRUSR | S_IWUSR)) return system_failure(err, "fchmod");
     if (ftruncate(segment->fd, (off_t)segment->nbytes)) return system_failure(err, "ftruncate");
-    (void)snprintf(segment->address, sizeof segment->address, "%s@%d/fd/%d", name, (int)getpid(),
-                   segment->fd);
+    (void)snprintf(segment->address, sizeof segment->address, "%s@%d/fd/%d", name.text,
+                   (int)getpid(), segment->fd);
     return MP_OK;
 }
 
-/* On another host, or in another container, the same process number is a stranger's. So the file
- * is opened only once its link shows the random name. */
 static mp_status open_file(mp_segment *segment, const char *address, mp_error *err) {
     const char *at = strchr(address, '@');
     if (!at || strlen(address) >= sizeof segment->address)
         return mp_fail(err, MP_INVALID, "'%s' is not the address of a communicator.", address);
-    char path[96], expected[96], target[96] = {0};
+    mp_file_name name;
     (void)snprintf(segment->address, sizeof segment->address, "%s", address);
-    (void)snprintf(path, sizeof path, "/proc/%s", at + 1);
-    (void)snprintf(expected, sizeof expected, "/memfd:%.*s", (int)(at - address), address);
-    if (readlink(path, target, sizeof target - 1) < 0 ||
-        strncmp(target, expected, strlen(expected)) != 0)
+    (void)snprintf(name.text, sizeof name.text, "%.*s", (int)(at - address), address);
+    segment->fd = mp_memory_file_open(&name, at + 1);
+    if (segment->fd < 0 && errno == ESRCH)
         return mp_fail(err, MP_SYSTEM, "Cannot share memory: rank %d is on another host or hidden.",
                        segment->names[0]);
+    if (segment->fd < 0) return system_failure(err, "open");
 
     struct stat file;
-    segment->fd = open(path, O_RDWR | O_CLOEXEC);
-    if (segment->fd < 0) return system_failure(err, "open");
     if (fstat(segment->fd, &file)) return system_failure(err, "fstat");
     if (file.st_uid != geteuid())
         return mp_fail(err, MP_SYSTEM, "Cannot share memory: it is another user's.");
@@ -111,8 +103,7 @@ static mp_status attach(mp_segment *segment, mp_error *err) {
     void *base = mmap(NULL, segment->nbytes, PROT_READ | PROT_WRITE, MAP_SHARED, segment->fd, 0);
     if (base == MAP_FAILED) return system_failure(err, "mmap");
     /* Data-loader workers have no use for it, and a core dump would fill in every page. */
-    (void)madvise(base, segment->nbytes, MADV_DONTFORK);
-    (void)madvise(base, segment->nbytes, MADV_DONTDUMP);
+    mp_keep_to_this_process(base, segment->nbytes);
     segment->base = base;
     atomic_store(&mp_segment_member(segment, segment->rank)->pid, (int)getpid());
     return MP_OK;

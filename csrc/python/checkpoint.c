@@ -1,8 +1,7 @@
 /* megapar._core.checkpoint: the binding of csrc/checkpoint. checkpoint.pyi documents it. */
 #include "python/checkpoint.h"
 
-#include <fcntl.h>
-#include <sys/syscall.h>
+#include "base/system.h"
 
 /* ---- Values ---- */
 
@@ -47,10 +46,7 @@ bool mp_py_to_piece(PyObject *tuple, mp_py_piece *piece) {
     mp_py_dims offset = {.ndim = -1}, shape = {.ndim = -1};
     long long itemsize;
     piece->number = 0;
-    if (!PyTuple_Check(tuple)) {
-        PyErr_SetString(PyExc_TypeError, "a piece must be a tuple");
-        return false;
-    }
+    if (!mp_py_is_tuple(tuple, "a piece")) return false;
     if (!PyArg_ParseTuple(tuple, "ssLO&|O&O&L:piece", &tensor->key, &tensor->dtype, &itemsize,
                           mp_py_to_dims, &piece->global_shape, mp_py_to_dims, &offset,
                           mp_py_to_dims, &shape, &piece->number))
@@ -60,6 +56,14 @@ bool mp_py_to_piece(PyObject *tuple, mp_py_piece *piece) {
     tensor->shape = piece->global_shape.at;
     piece->box = offset.ndim < 0 ? NULL : piece->room;
     return !piece->box || mp_py_make_box(tensor->ndim, &offset, &shape, piece->room);
+}
+
+bool mp_py_borrow_target(PyObject *object, Py_buffer *out) {
+    if (PyObject_GetBuffer(object, out, PyBUF_WRITABLE | PyBUF_FORMAT) < 0) return false;
+    if (!out->format || !strchr(out->format, 'O')) return true;
+    PyBuffer_Release(out);
+    PyErr_SetString(PyExc_TypeError, "expected a buffer of numbers, not of objects");
+    return false;
 }
 
 /* Tuples and bytes never change, so after this check they can be read without the GIL. */
@@ -153,7 +157,14 @@ static PyObject *copy(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_buffer to;
     mp_py_span from;
     Py_ssize_t threads;
-    if (!PyArg_ParseTuple(args, "w*O&n:copy", &to, mp_py_to_span, &from, &threads)) return NULL;
+    PyObject *target, *tensor;
+    if (!PyArg_ParseTuple(args, "OOn:copy", &target, &tensor, &threads) ||
+        !mp_py_borrow_target(target, &to))
+        return NULL;
+    if (!mp_py_to_span(tensor, &from)) {
+        PyBuffer_Release(&to);
+        return NULL;
+    }
     bool fits = (size_t)to.len == from.nbytes;
     PyThreadState *thread = PyEval_SaveThread();
     if (fits) mp_copy(to.buf, from.data, from.nbytes, (size_t)threads);
@@ -163,13 +174,12 @@ static PyObject *copy(PyObject *Py_UNUSED(module), PyObject *args) {
 }
 
 static PyObject *exchange(PyObject *Py_UNUSED(module), PyObject *args) {
-    enum { EXCHANGE = 2 }; /* RENAME_EXCHANGE; glibc has it, and renameat2, only from 2.28. */
     const char *first, *second;
     if (!PyArg_ParseTuple(args, "yy:exchange", &first, &second)) return NULL;
     PyThreadState *thread = PyEval_SaveThread();
-    long result = syscall(SYS_renameat2, AT_FDCWD, first, AT_FDCWD, second, EXCHANGE);
+    bool is_swapped = mp_swap_paths(first, second);
     PyEval_RestoreThread(thread);
-    return result == 0 ? Py_NewRef(Py_None) : PyErr_SetFromErrno(PyExc_OSError);
+    return is_swapped ? Py_NewRef(Py_None) : PyErr_SetFromErrno(PyExc_OSError);
 }
 
 static PyMethodDef functions[] = {
@@ -192,6 +202,7 @@ static PyModuleDef definition = {
 PyMODINIT_FUNC PyInit_checkpoint(void) {
     PyObject *module = PyModule_Create(&definition);
     if (module && (PyModule_AddType(module, &mp_py_reader_type) < 0 ||
+                   PyModule_AddIntConstant(module, "ON_LINUX", MP_ON_LINUX) < 0 ||
                    PyModule_AddIntConstant(module, "MAIN", MP_MAIN) < 0 ||
                    PyModule_AddIntConstant(module, "REPLICA", MP_REPLICA) < 0 ||
                    PyModule_AddIntConstant(module, "BYSTANDER", MP_BYSTANDER) < 0))

@@ -27,6 +27,9 @@ typedef struct {
 
 bool mp_py_to_piece(PyObject *tuple, mp_py_piece *piece);
 
+/* Contiguous memory that may be filled with any bytes. The caller releases `out`. */
+bool mp_py_borrow_target(PyObject *object, Py_buffer *out);
+
 PyObject *mp_py_checkpoint_error(mp_status status, const mp_error *err);
 
 /* Returns `bytes`, which it consumes, or raises for `status`. */

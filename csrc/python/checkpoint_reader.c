@@ -25,7 +25,7 @@ static mp_status decode(mp_catalog *catalog, PyObject *index, mp_error *err) {
 
 static mp_status list(mp_catalog *catalog, PyObject *contents, mp_error *err) {
     PyObject *files, *pieces;
-    if (!PyArg_Parse(contents, "(O!O!):Reader", &PyTuple_Type, &files, &PyTuple_Type, &pieces))
+    if (!PyArg_ParseTuple(contents, "O!O!:Reader", &PyTuple_Type, &files, &PyTuple_Type, &pieces))
         return MP_ABORTED;
     mp_status status = MP_OK;
     for (Py_ssize_t i = 0; status == MP_OK && i < PyTuple_GET_SIZE(files); i++) {
@@ -165,8 +165,7 @@ static PyObject *reader_read(PyObject *object, PyObject *args) {
     Py_buffer out;
     if (!PyArg_ParseTuple(args, "sO&O&O:read", &key, mp_py_to_dims, &offset, mp_py_to_dims, &shape,
                           &target) ||
-        !mp_py_make_box(shape.ndim, &offset, &shape, box) ||
-        PyObject_GetBuffer(target, &out, PyBUF_WRITABLE) < 0)
+        !mp_py_make_box(shape.ndim, &offset, &shape, box) || !mp_py_borrow_target(target, &out))
         return NULL;
     mp_error err;
     PyThreadState *thread = enter(self);

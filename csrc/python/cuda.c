@@ -17,12 +17,13 @@ typedef struct {
     mp_stream stream;
 } queue;
 
-/* An "O&" converter to an mp_buffer, which is absent for None. */
-static int to_buffer(PyObject *tensor, void *buffer) {
-    mp_py_span span = {.dtype = MP_FLOAT32};
-    if (tensor != Py_None && !MP_TO_SPAN(tensor, &span)) return 0;
-    *(mp_buffer *)buffer = (mp_buffer){span.data, (int64_t)span.count, span.dtype};
-    return 1;
+/* On a GPU a load that is not aligned is an error from which the process does not recover. */
+static int to_span(PyObject *tensor, void *out) {
+    const mp_py_span *span = out;
+    if (!MP_TO_SPAN(tensor, out)) return 0;
+    if ((uintptr_t)span->data % mp_dtype_size(span->dtype) == 0) return 1;
+    PyErr_SetString(PyExc_ValueError, "expected a tensor whose elements are aligned");
+    return 0;
 }
 
 static int to_pointer(PyObject *address, void *pointer) {
@@ -49,11 +50,14 @@ static mp_stream stream_of(PyObject *self) {
 static PyObject *measure(PyObject *self, PyObject *args) {
     mp_buffer grad, scratch, totals;
     PyObject *given;
-    if (!PyArg_ParseTuple(args, "O&OO&O&:measure", to_buffer, &grad, &given, to_buffer, &scratch,
-                          to_buffer, &totals))
+    if (!PyArg_ParseTuple(args, "O&OO&O&:measure", mp_py_note, &grad, &given, mp_py_note, &scratch,
+                          mp_py_note, &totals))
         return NULL;
     PyArrayObject *ranges = mp_py_copy_table(given, "ranges", NPY_INT64, RANGE_COLUMNS);
-    if (!ranges) return NULL;
+    if (!ranges || !MP_PY_FILL(to_span, &grad, &scratch, &totals)) {
+        Py_XDECREF(ranges);
+        return NULL;
+    }
     mp_error err;
     mp_status status = mp_cuda_measure(stream_of(self), &grad, PyArray_DATA(ranges),
                                        PyArray_DIM(ranges, 0), &scratch, &totals, &err);
@@ -66,10 +70,10 @@ static PyObject *step(PyObject *self, PyObject *args) {
     mp_buffer factor, skip;
     int rule;
     PyObject *segments_given, *hyper_given;
-    if (!PyArg_ParseTuple(args, "iO&O&O&O&O&OOO&O&:step", &rule, to_buffer, &job.grad, to_buffer,
-                          &job.param, to_buffer, &job.master, to_buffer, &job.first, to_buffer,
-                          &job.second, &segments_given, &hyper_given, to_buffer, &factor, to_buffer,
-                          &skip))
+    if (!PyArg_ParseTuple(args, "iO&O&O&O&O&OOO&O&:step", &rule, mp_py_note, &job.grad, mp_py_note,
+                          &job.param, mp_py_note, &job.master, mp_py_note, &job.first, mp_py_note,
+                          &job.second, &segments_given, &hyper_given, mp_py_note, &factor,
+                          mp_py_note, &skip))
         return NULL;
     PyArrayObject *segments =
         mp_py_copy_table(segments_given, "segments", NPY_INT64, SEGMENT_COLUMNS);
@@ -78,7 +82,8 @@ static PyObject *step(PyObject *self, PyObject *args) {
     PyObject *result = NULL;
     if (hyper && PyArray_DIM(hyper, 0) != PyArray_DIM(segments, 0)) {
         PyErr_SetString(PyExc_ValueError, "hyper must have a row for each segment");
-    } else if (hyper) {
+    } else if (hyper && MP_PY_FILL(to_span, &job.grad, &job.param, &job.master, &job.first,
+                                   &job.second, &factor, &skip)) {
         job.rule = (mp_rule)rule;
         job.segments = PyArray_DATA(segments);
         job.hyper = PyArray_DATA(hyper);
@@ -94,7 +99,8 @@ static PyObject *step(PyObject *self, PyObject *args) {
 static PyObject *convert(PyObject *self, PyObject *args) {
     mp_buffer source, target;
     int adds;
-    if (!PyArg_ParseTuple(args, "O&O&p:convert", to_buffer, &source, to_buffer, &target, &adds))
+    if (!PyArg_ParseTuple(args, "O&O&p:convert", mp_py_note, &source, mp_py_note, &target, &adds) ||
+        !MP_PY_FILL(to_span, &source, &target))
         return NULL;
     mp_error err;
     return outcome(mp_cuda_convert(stream_of(self), &source, &target, adds, &err), &err);
@@ -102,7 +108,8 @@ static PyObject *convert(PyObject *self, PyObject *args) {
 
 static PyObject *softmax_terms(PyObject *self, PyObject *args) {
     mp_buffer logits, terms;
-    if (!PyArg_ParseTuple(args, "O&O&:softmax_terms", to_buffer, &logits, to_buffer, &terms))
+    if (!PyArg_ParseTuple(args, "O&O&:softmax_terms", mp_py_note, &logits, mp_py_note, &terms) ||
+        !MP_PY_FILL(to_span, &logits, &terms))
         return NULL;
     mp_error err;
     return outcome(mp_cuda_softmax_terms(stream_of(self), &logits, &terms, &err), &err);
@@ -110,8 +117,9 @@ static PyObject *softmax_terms(PyObject *self, PyObject *args) {
 
 static PyObject *softmax_gradient(PyObject *self, PyObject *args) {
     mp_buffer logits, columns, terms, out;
-    if (!PyArg_ParseTuple(args, "O&O&O&O&:softmax_gradient", to_buffer, &logits, to_buffer,
-                          &columns, to_buffer, &terms, to_buffer, &out))
+    if (!PyArg_ParseTuple(args, "O&O&O&O&:softmax_gradient", mp_py_note, &logits, mp_py_note,
+                          &columns, mp_py_note, &terms, mp_py_note, &out) ||
+        !MP_PY_FILL(to_span, &logits, &columns, &terms, &out))
         return NULL;
     mp_error err;
     return outcome(mp_cuda_softmax_gradient(stream_of(self), &logits, &columns, &terms, &out, &err),
@@ -120,8 +128,9 @@ static PyObject *softmax_gradient(PyObject *self, PyObject *args) {
 
 static PyObject *sort_by_expert(PyObject *self, PyObject *args) {
     mp_buffer choices, places, counts;
-    if (!PyArg_ParseTuple(args, "O&O&O&:sort_by_expert", to_buffer, &choices, to_buffer, &places,
-                          to_buffer, &counts))
+    if (!PyArg_ParseTuple(args, "O&O&O&:sort_by_expert", mp_py_note, &choices, mp_py_note, &places,
+                          mp_py_note, &counts) ||
+        !MP_PY_FILL(to_span, &choices, &places, &counts))
         return NULL;
     mp_error err;
     return outcome(mp_cuda_sort_by_expert(stream_of(self), &choices, &places, &counts, &err), &err);
@@ -131,8 +140,9 @@ static PyObject *permute(PyObject *self, PyObject *args,
                          mp_status (*kernel)(mp_stream, const mp_permutation *, mp_error *)) {
     mp_permutation p;
     long long width;
-    if (!PyArg_ParseTuple(args, "O&O&O&O&L", to_buffer, &p.tokens, to_buffer, &p.rows, to_buffer,
-                          &p.places, to_buffer, &p.weights, &width))
+    if (!PyArg_ParseTuple(args, "O&O&O&O&L", mp_py_note, &p.tokens, mp_py_note, &p.rows, mp_py_note,
+                          &p.places, mp_py_note, &p.weights, &width) ||
+        !MP_PY_FILL(to_span, &p.tokens, &p.rows, &p.places, &p.weights))
         return NULL;
     p.width = width;
     mp_error err;
@@ -154,8 +164,9 @@ static PyObject *pair_products(PyObject *self, PyObject *args) {
 static PyObject *rms_norm(PyObject *self, PyObject *args) {
     mp_buffer x, weight, y;
     float eps;
-    if (!PyArg_ParseTuple(args, "O&O&fO&:rms_norm", to_buffer, &x, to_buffer, &weight, &eps,
-                          to_buffer, &y))
+    if (!PyArg_ParseTuple(args, "O&O&fO&:rms_norm", mp_py_note, &x, mp_py_note, &weight, &eps,
+                          mp_py_note, &y) ||
+        !MP_PY_FILL(to_span, &x, &weight, &y))
         return NULL;
     mp_error err;
     return outcome(mp_cuda_rms_norm(stream_of(self), &x, &weight, eps, &y, &err), &err);
@@ -164,9 +175,10 @@ static PyObject *rms_norm(PyObject *self, PyObject *args) {
 static PyObject *rms_norm_backward(PyObject *self, PyObject *args) {
     mp_buffer x, weight, grad_y, grad_x, grad_weight, scratch;
     float eps;
-    if (!PyArg_ParseTuple(args, "O&O&fO&O&O&O&:rms_norm_backward", to_buffer, &x, to_buffer,
-                          &weight, &eps, to_buffer, &grad_y, to_buffer, &grad_x, to_buffer,
-                          &grad_weight, to_buffer, &scratch))
+    if (!PyArg_ParseTuple(args, "O&O&fO&O&O&O&:rms_norm_backward", mp_py_note, &x, mp_py_note,
+                          &weight, &eps, mp_py_note, &grad_y, mp_py_note, &grad_x, mp_py_note,
+                          &grad_weight, mp_py_note, &scratch) ||
+        !MP_PY_FILL(to_span, &x, &weight, &grad_y, &grad_x, &grad_weight, &scratch))
         return NULL;
     mp_error err;
     return outcome(mp_cuda_rms_norm_backward(stream_of(self), &x, &weight, eps, &grad_y, &grad_x,
@@ -176,14 +188,14 @@ static PyObject *rms_norm_backward(PyObject *self, PyObject *args) {
 
 static PyObject *swiglu(PyObject *self, PyObject *args) {
     mp_swiglu job;
-    if (!mp_py_parse_swiglu(args, to_buffer, &job)) return NULL;
+    if (!mp_py_parse_swiglu(args, to_span, &job)) return NULL;
     mp_error err;
     return outcome(mp_cuda_swiglu(stream_of(self), &job, &err), &err);
 }
 
 static PyObject *rotary(PyObject *self, PyObject *args) {
     mp_rotary job;
-    if (!mp_py_parse_rotary(args, to_buffer, &job)) return NULL;
+    if (!mp_py_parse_rotary(args, to_span, &job)) return NULL;
     mp_error err;
     return outcome(mp_cuda_rotary(stream_of(self), &job, &err), &err);
 }
@@ -238,8 +250,9 @@ static PyObject *product(PyObject *module, PyObject *args) {
     mp_buffer left, right, sums;
     long long rows;
     int adds;
-    if (!PyArg_ParseTuple(args, "O&O&O&LO&p:product", to_pointer, &handle, to_buffer, &left,
-                          to_buffer, &right, &rows, to_buffer, &sums, &adds))
+    if (!PyArg_ParseTuple(args, "O&O&O&LO&p:product", to_pointer, &handle, mp_py_note, &left,
+                          mp_py_note, &right, &rows, mp_py_note, &sums, &adds) ||
+        !MP_PY_FILL(to_span, &left, &right, &sums))
         return NULL;
     if (!blas->gemm) return PyErr_Format(PyExc_RuntimeError, "find_blas has not succeeded");
     mp_error err;

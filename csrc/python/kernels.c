@@ -13,16 +13,10 @@ _Static_assert(sizeof(mp_step_segment) == SEGMENT_COLUMNS * sizeof(int64_t), "a 
 _Static_assert(sizeof(mp_hyper) == HYPER_COLUMNS * sizeof(double),
                "a segment's settings are a row");
 
-int mp_py_to_buffer(PyObject *tensor, void *buffer) {
-    mp_py_span span;
-    if (!mp_py_to_span(tensor, &span)) return 0;
-    *(mp_buffer *)buffer = (mp_buffer){span.data, (int64_t)span.count, span.dtype};
-    return 1;
-}
-
-int mp_py_to_optional_buffer(PyObject *tensor, void *buffer) {
-    *(mp_buffer *)buffer = (mp_buffer){NULL, 0, MP_FLOAT32};
-    return tensor == Py_None || mp_py_to_buffer(tensor, buffer);
+int mp_py_note_required(PyObject *tensor, void *buffer) {
+    if (tensor != Py_None) return mp_py_note(tensor, buffer);
+    PyErr_SetString(PyExc_TypeError, "expected a tensor, got None");
+    return 0;
 }
 
 int mp_py_find_isa(const char *name, mp_isa *out) {
@@ -54,12 +48,16 @@ static PyObject *sum_squares(PyObject *Py_UNUSED(module), PyObject *args, PyObje
     mp_cpu cpu;
     PyObject *ranges_given;
     const char *isa = NULL;
-    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "O&Oi|z:sum_squares", keywords, mp_py_to_buffer,
-                                     &grad, &ranges_given, &cpu.threads, &isa) ||
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "O&Oi|z:sum_squares", keywords,
+                                     mp_py_note_required, &grad, &ranges_given, &cpu.threads,
+                                     &isa) ||
         !mp_py_find_isa(isa, &cpu.isa))
         return NULL;
     PyArrayObject *ranges = mp_py_copy_table(ranges_given, "ranges", NPY_INT64, RANGE_COLUMNS);
-    if (!ranges) return NULL;
+    if (!ranges || !MP_PY_FILL(mp_py_to_span, &grad)) {
+        Py_XDECREF(ranges);
+        return NULL;
+    }
     double sum = 0;
     mp_error err;
     PyThreadState *thread = PyEval_SaveThread();
@@ -92,11 +90,11 @@ static PyObject *step(PyObject *Py_UNUSED(module), PyObject *args, PyObject *kwa
     int rule;
     PyObject *segments_given, *hyper_given;
     const char *isa = NULL;
-    if (!PyArg_ParseTupleAndKeywords(
-            args, kwargs, "iO&O&O&O&O&OOdi|z:step", keywords, &rule, mp_py_to_buffer, &job.grad,
-            mp_py_to_buffer, &job.param, mp_py_to_optional_buffer, &job.master,
-            mp_py_to_optional_buffer, &job.first, mp_py_to_optional_buffer, &job.second,
-            &segments_given, &hyper_given, &job.grad_scale, &cpu.threads, &isa) ||
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "iO&O&O&O&O&OOdi|z:step", keywords, &rule,
+                                     mp_py_note_required, &job.grad, mp_py_note_required,
+                                     &job.param, mp_py_note, &job.master, mp_py_note, &job.first,
+                                     mp_py_note, &job.second, &segments_given, &hyper_given,
+                                     &job.grad_scale, &cpu.threads, &isa) ||
         !mp_py_find_isa(isa, &cpu.isa))
         return NULL;
     job.rule = (mp_rule)rule;
@@ -104,7 +102,9 @@ static PyObject *step(PyObject *Py_UNUSED(module), PyObject *args, PyObject *kwa
         mp_py_copy_table(segments_given, "segments", NPY_INT64, SEGMENT_COLUMNS);
     PyArrayObject *hyper =
         segments ? mp_py_copy_table(hyper_given, "hyper", NPY_FLOAT64, HYPER_COLUMNS) : NULL;
-    PyObject *result = hyper ? run_step(cpu, &job, segments, hyper) : NULL;
+    int is_good = hyper && MP_PY_FILL(mp_py_to_span, &job.grad, &job.param, &job.master, &job.first,
+                                      &job.second);
+    PyObject *result = is_good ? run_step(cpu, &job, segments, hyper) : NULL;
     Py_XDECREF(hyper);
     Py_XDECREF(segments);
     return result;
@@ -112,8 +112,9 @@ static PyObject *step(PyObject *Py_UNUSED(module), PyObject *args, PyObject *kwa
 
 static PyObject *sort_by_expert(PyObject *Py_UNUSED(module), PyObject *args) {
     mp_buffer choices, places, counts;
-    if (!PyArg_ParseTuple(args, "O&O&O&:sort_by_expert", mp_py_to_buffer, &choices, mp_py_to_buffer,
-                          &places, mp_py_to_buffer, &counts))
+    if (!PyArg_ParseTuple(args, "O&O&O&:sort_by_expert", mp_py_note_required, &choices,
+                          mp_py_note_required, &places, mp_py_note_required, &counts) ||
+        !MP_PY_FILL(mp_py_to_span, &choices, &places, &counts))
         return NULL;
     mp_error err;
     mp_status status = mp_cpu_sort_by_expert(&choices, &places, &counts, &err);
@@ -125,9 +126,10 @@ static PyObject *permute(PyObject *args,
     mp_permutation p;
     long long width;
     int threads;
-    if (!PyArg_ParseTuple(args, "O&O&O&O&Li", mp_py_to_buffer, &p.tokens, mp_py_to_buffer, &p.rows,
-                          mp_py_to_buffer, &p.places, mp_py_to_optional_buffer, &p.weights, &width,
-                          &threads))
+    if (!PyArg_ParseTuple(args, "O&O&O&O&Li", mp_py_note_required, &p.tokens, mp_py_note_required,
+                          &p.rows, mp_py_note_required, &p.places, mp_py_note, &p.weights, &width,
+                          &threads) ||
+        !MP_PY_FILL(mp_py_to_span, &p.tokens, &p.rows, &p.places, &p.weights))
         return NULL;
     p.width = width;
     mp_error err;

@@ -5,9 +5,8 @@
 
 #include "python/jobs.h"
 
-/* "O&" converters to an mp_buffer. The second makes an absent one of None. */
-int mp_py_to_buffer(PyObject *tensor, void *buffer);
-int mp_py_to_optional_buffer(PyObject *tensor, void *buffer);
+/* mp_py_note, for a tensor that must not be None. */
+int mp_py_note_required(PyObject *tensor, void *buffer);
 
 /* NULL asks for the best. */
 int mp_py_find_isa(const char *name, mp_isa *out);

@@ -36,8 +36,9 @@ static PyObject *outcome(PyThreadState *thread, mp_status status, const mp_error
 static PyObject *rms_norm(PyObject *self, PyObject *args) {
     mp_buffer x, weight, y;
     float eps;
-    if (!PyArg_ParseTuple(args, "O&O&fO&:rms_norm", mp_py_to_buffer, &x, mp_py_to_buffer, &weight,
-                          &eps, mp_py_to_buffer, &y))
+    if (!PyArg_ParseTuple(args, "O&O&fO&:rms_norm", mp_py_note_required, &x, mp_py_note_required,
+                          &weight, &eps, mp_py_note_required, &y) ||
+        !MP_PY_FILL(mp_py_to_span, &x, &weight, &y))
         return NULL;
     mp_error err;
     PyThreadState *thread = PyEval_SaveThread();
@@ -47,9 +48,10 @@ static PyObject *rms_norm(PyObject *self, PyObject *args) {
 static PyObject *rms_norm_backward(PyObject *self, PyObject *args) {
     mp_buffer x, weight, grad_y, grad_x, grad_weight;
     float eps;
-    if (!PyArg_ParseTuple(args, "O&O&fO&O&O&:rms_norm_backward", mp_py_to_buffer, &x,
-                          mp_py_to_buffer, &weight, &eps, mp_py_to_buffer, &grad_y, mp_py_to_buffer,
-                          &grad_x, mp_py_to_buffer, &grad_weight))
+    if (!PyArg_ParseTuple(args, "O&O&fO&O&O&:rms_norm_backward", mp_py_note_required, &x,
+                          mp_py_note_required, &weight, &eps, mp_py_note_required, &grad_y,
+                          mp_py_note_required, &grad_x, mp_py_note_required, &grad_weight) ||
+        !MP_PY_FILL(mp_py_to_span, &x, &weight, &grad_y, &grad_x, &grad_weight))
         return NULL;
     mp_error err;
     PyThreadState *thread = PyEval_SaveThread();
@@ -60,7 +62,7 @@ static PyObject *rms_norm_backward(PyObject *self, PyObject *args) {
 
 static PyObject *swiglu(PyObject *self, PyObject *args) {
     mp_swiglu job;
-    if (!mp_py_parse_swiglu(args, mp_py_to_optional_buffer, &job)) return NULL;
+    if (!mp_py_parse_swiglu(args, mp_py_to_span, &job)) return NULL;
     mp_error err;
     PyThreadState *thread = PyEval_SaveThread();
     return outcome(thread, mp_cpu_swiglu(cpu_of(self), &job, &err), &err);
@@ -68,7 +70,7 @@ static PyObject *swiglu(PyObject *self, PyObject *args) {
 
 static PyObject *rotary(PyObject *self, PyObject *args) {
     mp_rotary job;
-    if (!mp_py_parse_rotary(args, mp_py_to_buffer, &job)) return NULL;
+    if (!mp_py_parse_rotary(args, mp_py_to_span, &job)) return NULL;
     mp_error err;
     PyThreadState *thread = PyEval_SaveThread();
     return outcome(thread, mp_cpu_rotary(cpu_of(self), &job, &err), &err);
@@ -76,8 +78,9 @@ static PyObject *rotary(PyObject *self, PyObject *args) {
 
 static PyObject *softmax_terms(PyObject *self, PyObject *args) {
     mp_buffer logits, terms;
-    if (!PyArg_ParseTuple(args, "O&O&:softmax_terms", mp_py_to_buffer, &logits, mp_py_to_buffer,
-                          &terms))
+    if (!PyArg_ParseTuple(args, "O&O&:softmax_terms", mp_py_note_required, &logits,
+                          mp_py_note_required, &terms) ||
+        !MP_PY_FILL(mp_py_to_span, &logits, &terms))
         return NULL;
     mp_error err;
     PyThreadState *thread = PyEval_SaveThread();
@@ -86,9 +89,10 @@ static PyObject *softmax_terms(PyObject *self, PyObject *args) {
 
 static PyObject *softmax_gradient(PyObject *self, PyObject *args) {
     mp_buffer logits, columns, terms, out;
-    if (!PyArg_ParseTuple(args, "O&O&O&O&:softmax_gradient", mp_py_to_buffer, &logits,
-                          mp_py_to_buffer, &columns, mp_py_to_buffer, &terms, mp_py_to_buffer,
-                          &out))
+    if (!PyArg_ParseTuple(args, "O&O&O&O&:softmax_gradient", mp_py_note_required, &logits,
+                          mp_py_note_required, &columns, mp_py_note_required, &terms,
+                          mp_py_note_required, &out) ||
+        !MP_PY_FILL(mp_py_to_span, &logits, &columns, &terms, &out))
         return NULL;
     mp_error err;
     PyThreadState *thread = PyEval_SaveThread();

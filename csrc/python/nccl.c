@@ -109,13 +109,13 @@ static int take_buffers(const communicator *self, PyObject *tensors, mp_buffer *
     return 1;
 }
 
-/* `buffers` has room for twice the communicator's size. */
-static int take_operation(const communicator *self, PyObject *given, mp_buffer *buffers,
-                          mp_operation *op) {
-    int kind, reduction, dtype = -1;
+/* All but the tensors, which are converted last. */
+static int take_operation(const communicator *self, PyObject *given, mp_operation *op) {
+    int kind, reduction;
     PyObject *inputs, *outputs;
-    if (!PyArg_Parse(given, "(iO!O!ii):run", &kind, &PyTuple_Type, &inputs, &PyTuple_Type, &outputs,
-                     &reduction, &op->peer))
+    if (!mp_py_is_tuple(given, "an operation") ||
+        !PyArg_ParseTuple(given, "iO!O!ii:run", &kind, &PyTuple_Type, &inputs, &PyTuple_Type,
+                          &outputs, &reduction, &op->peer))
         return 0;
     if (PyTuple_GET_SIZE(inputs) > self->comm.size || PyTuple_GET_SIZE(outputs) > self->comm.size) {
         PyErr_SetString(PyExc_ValueError, "expected at most one tensor for each rank");
@@ -125,10 +125,17 @@ static int take_operation(const communicator *self, PyObject *given, mp_buffer *
     op->reduction = (mp_reduction)reduction;
     op->input_count = (int)PyTuple_GET_SIZE(inputs);
     op->output_count = (int)PyTuple_GET_SIZE(outputs);
+    return 1;
+}
+
+/* Of an operation that has been taken. `buffers` has room for twice the communicator's size. */
+static int take_tensors(const communicator *self, PyObject *given, mp_buffer *buffers,
+                        mp_operation *op) {
+    int dtype = -1;
     op->inputs = buffers;
     op->outputs = buffers + op->input_count;
-    if (!take_buffers(self, inputs, &buffers, &dtype) ||
-        !take_buffers(self, outputs, &buffers, &dtype))
+    if (!take_buffers(self, PyTuple_GET_ITEM(given, 1), &buffers, &dtype) ||
+        !take_buffers(self, PyTuple_GET_ITEM(given, 2), &buffers, &dtype))
         return 0;
     op->dtype = dtype < 0 ? MP_OPAQUE : (mp_dtype)dtype;
     return 1;
@@ -146,8 +153,10 @@ static PyObject *run(PyObject *object, PyObject *args) {
     int is_good = operations && buffers;
     if (!is_good) PyErr_NoMemory();
     for (size_t i = 0; i < count && is_good; i++)
+        is_good = take_operation(self, PyTuple_GET_ITEM(given, i), &operations[i]);
+    for (size_t i = 0; i < count && is_good; i++)
         is_good =
-            take_operation(self, PyTuple_GET_ITEM(given, i), buffers + i * room, &operations[i]);
+            take_tensors(self, PyTuple_GET_ITEM(given, i), buffers + i * room, &operations[i]);
     PyObject *result = NULL;
     if (is_good && is_open(self)) {
         const mp_nccl comm = self->comm;

@@ -16,10 +16,7 @@ static PyObject *refuse(mp_status status, const mp_error *err) {
 static int to_pipeline(PyObject *sizes, void *pipeline) {
     long long ranks, microbatches, chunks;
     int is_v, phases;
-    if (!PyTuple_Check(sizes)) {
-        PyErr_SetString(PyExc_TypeError, "expected (ranks, microbatches, chunks, is_v, phases)");
-        return 0;
-    }
+    if (!mp_py_is_tuple(sizes, "a pipeline")) return 0;
     if (!PyArg_ParseTuple(sizes, "LLLpi", &ranks, &microbatches, &chunks, &is_v, &phases)) return 0;
     *(mp_pipeline *)pipeline =
         (mp_pipeline){ranks, microbatches, chunks, is_v ? MP_V : MP_LOOP, (mp_phases)phases};

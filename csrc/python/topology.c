@@ -125,8 +125,9 @@ static int check_dealing(PyObject *given, checked_dealing *out) {
     long long ranks, chunks, first, last;
     int embedding, loss, v;
     PyObject *layers;
-    if (!PyArg_Parse(given, "(LLLLpppO)", &ranks, &chunks, &first, &last, &embedding, &loss, &v,
-                     &layers))
+    if (!mp_py_is_tuple(given, "a dealing") ||
+        !PyArg_ParseTuple(given, "LLLLpppO", &ranks, &chunks, &first, &last, &embedding, &loss, &v,
+                          &layers))
         return 0;
     out->dealing = (mp_dealing){ranks, chunks, first, last, embedding, loss, v, NULL};
     if (layers != Py_None) {

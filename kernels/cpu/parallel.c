@@ -27,7 +27,7 @@ void mp_parallel_for(int64_t count, int threads, mp_task task, void *context) {
     queue q = {task, context, count, 0};
     pthread_t helpers[MOST_HELPERS];
     int started = 0;
-    while (started < threads - 1 && started < MOST_HELPERS &&
+    while (started + 1 < threads && started < MOST_HELPERS &&
            pthread_create(&helpers[started], NULL, drain, &q) == 0)
         started++;
     drain(&q);

@@ -87,7 +87,7 @@ struct Step {
     mp_update updates[STEP_SEGMENTS];
     void *grad, *param, *master, *first, *second;
     const float *factor;
-    const bool *skip;
+    const uint8_t *skip; /* A bool tensor can hold any byte. */
 };
 
 static_assert(sizeof(Step) <= 4096 && sizeof(Ranges) <= 4000, "CUDA's limit for parameters");
@@ -175,7 +175,7 @@ mp_status mp_cuda_step(mp_stream stream, const mp_step *step, const mp_buffer *f
                      step->first.data,
                      step->second.data,
                      factor->count ? (const float *)factor->data : nullptr,
-                     skip->count ? (const bool *)skip->data : nullptr};
+                     skip->count ? (const uint8_t *)skip->data : nullptr};
         for (; i < step->segment_count && !part.table.is_full(); i++) {
             part.updates[part.table.count] =
                 mp_prepare_update(step->rule, &step->hyper[i], step->grad_scale);

@@ -12,6 +12,8 @@ _Piece: TypeAlias = (
 # name, parts; then for a native shard its pieces, and the bytes that one checksum covers
 _File: TypeAlias = tuple[str, Iterable[Any]] | tuple[str, Iterable[Any], tuple[_Piece, ...], int]
 
+ON_LINUX: Final[int]  # 0 if the core was built with POSIX alone: see csrc/base/system.h.
+
 MAIN: Final[int]
 REPLICA: Final[int]
 BYSTANDER: Final[int]
