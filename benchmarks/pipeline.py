@@ -23,7 +23,7 @@ import megapar
 from megapar.distributed.groups import Groups
 from megapar.layers import Dealing
 from megapar.model import Cuts, ModelShare
-from megapar.pipeline.executor import Backward, Executor, Result
+from megapar.pipeline.executor import Backward, Result
 from megapar.pipeline.options import PipelineOptions, reconcile
 from tests.support.ranks import launch
 
@@ -95,7 +95,8 @@ def our_step(groups, schedule, times_s=(), weights_s=0.0):
     model = nn.Sequential(*(Block(*times_s) for _ in range(schedule.ranks * schedule.chunks)))
     _, dealing = reconcile(schedule, Dealing(schedule.ranks))
     options = PipelineOptions("net", dealing, schedule)
-    executor = Executor(ModelShare(nn.ModuleDict({"net": model}), groups, Cuts(None, options)))
+    share = ModelShare(nn.ModuleDict({"net": model}), groups, Cuts(None, options))
+    executor = share.make_executor()
     count = schedule.microbatches
     microbatches, scales = [torch.ones(SHAPE)] * count, [torch.tensor(1 / count)] * count
     backward = Backward(SleepingSink(weights_s), scales, lambda _: False, closes=True)

@@ -4,26 +4,25 @@ A step takes one replica's batch, cuts it into microbatches and runs them throug
 Its loss is the mean of theirs over all replicas, by their `loss_weight`.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from megapar import batches, effects, rng
+from megapar import batches, effects, loss_weights, monitor, rng
 from megapar.cuda import Flags
-from megapar.errors import ConfigError
 from megapar.gradients import Pass
+from megapar.loss_weights import LossWeight
 from megapar.model import ModelShare
 from megapar.nn.batch_norm import BatchNorms, severed_at_zero
 from megapar.optim.sharded import ShardedOptimizer
 from megapar.pipeline.actions import Meter
 from megapar.pipeline.executor import Backward, Executor, Result, Step
-from megapar.probe import Probe, Sizes
+from megapar.probe import Prober
 from megapar.schedule import Schedule
-
-LossWeight = Callable[[Any], Tensor | float]
+from megapar.signals import Stop
 
 
 @dataclass(frozen=True)
@@ -75,14 +74,14 @@ class Engine:
     ) -> None:
         self.share, self.groups, self.seed = share, share.groups, seed
         self._micro_batch_size = micro_batch_size
-        self._loss_weight = loss_weight or _default_loss_weight(share.module)
+        self._loss_weight = loss_weight or loss_weights.default_for(share.module)
         self._weighs_samples = self._loss_weight is batches.count_samples
         self._norms = BatchNorms(share.module, self.groups.dp, every=False)
-        self._executor = Executor(share)
+        self._executor = share.make_executor()
+        self._prober = Prober(share, self._executor, self._weigh)
         self.is_counting = False  # Whether the step that is running is no probe and no filler.
         self.auxiliary_losses: dict[str, Tensor] = {}  # Of the latest training batch.
-        self._probed: dict[str, Sizes] = {}  # By kind of step.
-        self._needs: list[set[int]] = [set() for _ in range(self.groups.pp.size)]
+        self.stop = Stop()
         self._make_optimizer: Callable[[ModelShare], ShardedOptimizer] | None = None
         self._sharded: ShardedOptimizer | None = None
         self._restore: Callable[[ShardedOptimizer], None] | None = None
@@ -98,6 +97,7 @@ class Engine:
             assert self._make_optimizer is not None
             self.share.is_settled = True
             self._sharded = self._make_optimizer(self.share)
+            self._sharded.stop = self.stop
         if self._restore is not None:
             restore, self._restore = self._restore, None
             restore(self._sharded)
@@ -127,6 +127,11 @@ class Engine:
             size = max(1, size // self._executor.wanted_microbatches)
         return size
 
+    def check_before_saving(self) -> None:
+        """All ranks must call."""
+        if self._sharded is not None:
+            self._sharded.replica_check.before_save()
+
     def restore_optimizer(self, restore: Callable[[ShardedOptimizer], None]) -> None:
         """Call `restore` as soon as the optimizer is laid out."""
         self._restore = restore
@@ -142,6 +147,7 @@ class Engine:
         if self._sharded is not None:
             self._sharded.release()
 
+    @monitor.landmark("training batch {batch.number}")
     def train(
         self, step: Step, batch: Batch, accumulation: int = 1, closes: bool = True
     ) -> Outcome:
@@ -193,6 +199,7 @@ class Engine:
         ):
             self._spared_of_nan(loss.reshape(())).backward(scale.to(loss.dtype), retain_graph)
 
+    @monitor.landmark("a {kind} batch")
     def evaluate(self, kind: str, step: Step, batch: Batch) -> Outcome:
         """Run forward passes only. Each `kind` of step is probed once."""
         return self._run(kind, step, self._prepare(kind, step, batch), None)
@@ -215,19 +222,10 @@ class Engine:
 
     def _prepare(self, kind: str, step: Step, batch: Batch) -> _Work:
         pieces = batch.pieces or batches.split(batch.data, self.micro_batch_size_of(batch.data))
-        if kind not in self._probed or self._outgrows(kind, batch, pieces[0]):
-            # Inference mode would hide from the trace the operators that others are made of.
-            with (
-                self._norms.attached(),
-                torch.inference_mode(False),
-                torch.set_grad_enabled(kind == "train"),
-                self.share.weights.batch(kind, is_probe=True),
-                self.share.experts.running(is_probe=True),
-            ):
-                self._probe(kind, step, batch, pieces[0])
-            sizes = self._probed.setdefault(kind, Sizes(self.groups))
-            if self.share.borders:
-                sizes.add(pieces[0])
+        may_hold_a_cache = kind == "predict" and batch.pieces is not None  # A probe would fill it.
+        if self._prober.is_due(kind, pieces[0], may_repeat=not may_hold_a_cache):
+            with self._norms.attached():
+                self._prober.run(kind, step, pieces[0], batch.data, not batch.defines_microbatches)
         counted = [] if batch.is_padding else pieces
         loaded = batch.loaded if len(pieces) == 1 else None
         samples = [batches.count_samples(piece, loaded) for piece in counted]
@@ -279,34 +277,6 @@ class Engine:
         counted = results[:count], work.weights[:count], work.samples[:count]
         return Outcome(*counted, self._weighs_samples, results[count:])
 
-    def _outgrows(self, kind: str, batch: Batch, microbatch: Any) -> bool:
-        """Whether the split of the sequence must be proved again."""
-        may_hold_a_cache = kind == "predict" and batch.pieces is not None  # A probe would fill it.
-        if self.share.borders is None or may_hold_a_cache:
-            return False
-        return self._probed[kind].are_outgrown_by(microbatch)
-
-    def _probe(self, kind: str, step: Step, batch: Batch, microbatch: Any) -> None:
-        share, probe = self.share, Probe(self.share, self._executor, step)
-        if share.borders and kind in self._probed:
-            probe.check_sequence(share.borders, kind, microbatch)
-            return
-        if share.tensor_parallel:
-            probe.check_plan(share.tensor_parallel, microbatch)
-        if share.borders:
-            probe.check_sequence(share.borders, kind, microbatch)
-        with share.splitting(kind):
-            if share.pipeline:
-                needs = probe.trace(share.pipeline, microbatch)
-                self._needs = [old | new for old, new in zip(self._needs, needs, strict=True)]
-                if kind == "train" and not share.is_settled:
-                    share.settle(self._needs)
-            if share.weights.sharding.has_units:  # The walker notes what is used out of turn.
-                with effects.undone(share.module), rng.preserved(self.groups.device):
-                    self._executor.attempt(step, microbatch, 0)
-            if kind == "train" and not batch.defines_microbatches:
-                probe.check_microbatches(batch.data, batches.count_samples(microbatch), self._weigh)
-
     def _weight_of_filler(self, work: _Work, batch: Batch) -> Tensor:
         """What the microbatch that it repeats would weigh."""
         if self._weighs_samples or batch.is_summed:
@@ -318,44 +288,7 @@ class Engine:
         return loss if self._weighs_samples else severed_at_zero(loss)
 
     def _weigh(self, microbatch: Any) -> Tensor:
-        weight = self._loss_weight(microbatch)
-        if isinstance(weight, Tensor) and weight.numel() == 1:
-            return weight.detach().reshape(()).to(self.groups.device, torch.float64)
-        if isinstance(weight, Tensor) or not hasattr(weight, "__float__") or not weight >= 0:
-            raise ConfigError(
-                f"loss_weight returned {weight!r}, but a weight is one number of at least 0, such "
-                "as the count of tokens that the loss is a mean over."
-            )
-        return self._scalar(float(weight))
+        return loss_weights.weigh(self._loss_weight, microbatch, self.groups.device)
 
     def _scalar(self, value: float) -> Tensor:
         return torch.full((), value, dtype=torch.float64, device=self.groups.device)
-
-
-def _is_causal(head: Any) -> bool:
-    name = type(head).__name__
-    if name.endswith("ForConditionalGeneration"):  # As is a language model that also sees images.
-        return not head.config.is_encoder_decoder
-    return name.endswith(("ForCausalLM", "LMHeadModel"))
-
-
-def _default_loss_weight(model: nn.Module) -> LossWeight:
-    """The model's own `loss_weight`, the labels that a Hugging Face head counts, or samples."""
-    if callable(own := getattr(model, "loss_weight", None)) and not isinstance(own, nn.Module):
-        return own
-    heads = [module for module in model.modules() if hasattr(module, "_tp_plan")]
-    if not heads:
-        return batches.count_samples
-    # Nothing predicts the first token, so a causal head drops its label.
-    first = int(any(map(_is_causal, heads)))
-
-    def counted_labels(batch: Any) -> Tensor | int:
-        labels = batch.get("labels") if isinstance(batch, Mapping) else None
-        if not isinstance(labels, Tensor) or labels.is_floating_point():
-            return batches.count_samples(batch)
-        if isinstance(shifted := batch.get("shift_labels"), Tensor):  # The head prefers them.
-            return (shifted != -100).sum()
-        is_sequence = labels.ndim > 1 and labels.shape[-1] > 1  # Or each sample has one class.
-        return ((labels[..., first:] if is_sequence else labels) != -100).sum()
-
-    return counted_labels

@@ -22,3 +22,11 @@ def suggestion(typed: str, known: Iterable[str]) -> str:
     """Return " Did you mean 'x'?" for the known name closest to `typed`, or "" if none is close."""
     close = difflib.get_close_matches(typed, list(known), n=1)
     return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def first_step_complaint(error: Exception | None, rank: int) -> str | None:
+    """Return what to tell all ranks of the `error` that a probe has met on `rank`, if any."""
+    if error is None:
+        return None
+    is_ours = isinstance(error, ConfigError)
+    return str(error) if is_ours else f"The first step failed on rank {rank} with {error!r}"

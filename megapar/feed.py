@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
-from megapar import batches, notices, rng
+from megapar import batches, notices, rng, workers
 from megapar.distributed.groups import Groups
 from megapar.errors import ConfigError
 
@@ -41,6 +41,7 @@ class Setting:
     batch_is_unfinished: Callable[[], bool]
     # Gives the user's batch sampler for a loader's, and a list to note this replica's indices in.
     untrack: Callable[[Any], tuple[Any, list[list[int]] | None]]
+    may_stop_early: bool = True  # Before the end of a pass.
 
 
 def feed(loader: Any, setting: Setting) -> "Feed":
@@ -122,7 +123,7 @@ class Feed(ABC):
         iterator = None
         for number in itertools.count(start):
             with rng.seeded(rng.derive(self._setting.seed, self._pass, *key, number), _CPU):
-                iterator = iter(items) if iterator is None else iterator
+                iterator = workers.iterate(items) if iterator is None else iterator
                 try:
                     item = next(iterator)
                 except StopIteration:
@@ -164,6 +165,9 @@ class IndexedFeed(Feed):
         self._loader = copy.copy(source)
         own = {"batch_sampler" if self._is_batched else "sampler": _Indices(self._indices)}
         vars(self._loader).update(own, _iterator=None, in_order=True)
+        self._longest: int | None = None
+        self._shortfall: tuple[int, str] | None = None  # The steps that all ranks have, and why.
+        self._compare_lengths()
 
     @property
     def _iterator(self) -> Any:
@@ -175,6 +179,8 @@ class IndexedFeed(Feed):
         self._loader._iterator = iterator
 
     def __len__(self) -> int:
+        if self._longest is not None:
+            return self._longest
         whole, rest = divmod(len(self.source), self._hands)
         return whole + (rest > 0 and not self._drops_last())
 
@@ -187,7 +193,28 @@ class IndexedFeed(Feed):
     def _batches(self, skip: int) -> Iterator[Any]:
         self._skip = skip * self._hands // self._dp.size
         done = skip // ((self.source.batch_size or 1) * self._dp.size)
-        return self._seeded(self._loader, "load", self._dp.index, start=done)
+        loaded = self._seeded(self._loader, "load", self._dp.index, start=done)
+        if self._shortfall is None:
+            return loaded
+        steps, reason = self._shortfall
+        return _refusing_after(steps - done, loaded, reason)
+
+    def _compare_lengths(self) -> None:
+        """A rank that ran out first would go on to validate or save while the others train."""
+        world, length = self._setting.groups.host_world, self._length()
+        facts = {"the number of batches": str(length)}
+        if self._deals:
+            facts["batch_size"] = str(self.source.batch_size)
+        if not (found := world.disagreement("loaders", facts)):
+            return
+        reason = (
+            f"{found} Give every rank the same loader, which the strategy deals out, or give "
+            "each replica as many batches of its own."
+        )
+        lengths = [each for each in world.all_gather_objects(length) if each is not None]
+        if self._deals or len(lengths) < world.size or not self._setting.may_stop_early:
+            raise ConfigError(reason)
+        self._longest, self._shortfall = max(lengths), (min(lengths), reason)
 
     def _indices(self) -> Iterator[Any]:
         order, index = self._order(), self._dp.index % self._hands
@@ -319,6 +346,11 @@ class _Indices:
 
     def __iter__(self) -> Iterator[Any]:
         return self._start()
+
+
+def _refusing_after(count: int, items: Iterator[Any], reason: str) -> Iterator[Any]:
+    yield from itertools.islice(items, max(0, count))
+    raise ConfigError(reason)
 
 
 def _chunks(items: Iterable[Any]) -> Iterator[list[Any]]:

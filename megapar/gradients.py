@@ -79,6 +79,10 @@ class Slot:
     is_fleeting: bool = False  # The weight too is freed between passes.
     is_blank: bool = False  # That memory holds junk, which the first term replaces.
 
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        """A pickled parameter is in no sink."""
+        return type(None), ()
+
     @property
     def is_exact(self) -> bool:
         """Whether autograd's gradient can be added to the buffer as it is."""

@@ -9,14 +9,13 @@ import os
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from megapar import system
 from megapar.errors import CheckpointError
 
-_MAPS = Path("/proc/self/maps")
 _NO_THREADS = "HF_DEACTIVATE_ASYNC_LOAD"
 
 
@@ -86,10 +85,8 @@ class MappedFiles:
 
 def _mapping_at(address: int) -> _Mapping | None:
     with suppress(OSError):  # Such a tensor is then an ordinary one, and costs its memory.
-        for line in os.fsdecode(_MAPS.read_bytes()).splitlines():
-            span, access, start, _, _, *path = line.split(maxsplit=5)
-            addresses = range(*(int(bound, 16) for bound in span.split("-")))
-            if address in addresses and access.endswith("p") and path and path[0].startswith("/"):
-                mapping = _Mapping(path[0], addresses, int(start, 16))
+        for path, addresses, start in system.mapped_files():
+            if address in addresses:
+                mapping = _Mapping(path, addresses, start)
                 return mapping if mapping.holds_weights() else None
     return None

@@ -170,10 +170,8 @@ class Merger:
         """Return each key's total."""
         if not keys:
             return []
-        world, dtype = (
-            self._groups.world,
-            torch.promote_types(torch.get_default_dtype(), torch.float32),
-        )
+        world = self._groups.world
+        dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
         rows = [tallies.get(key, self._nothing[key.reduction in _SIGNS]) for key in keys]
         table = torch.stack(rows)
         peaks = table[:, 0].clone() if any(key.reduction in _SIGNS for key in keys) else None
@@ -189,9 +187,8 @@ class Merger:
     def _stack(self, values: tuple[Any, ...]) -> Tensor:
         device = self._groups.device
         if all(isinstance(value, Tensor) for value in values):
-            return torch.stack([x.squeeze() if x.ndim else x for x in values]).to(
-                device, torch.float64
-            )
+            stacked = torch.stack([x.squeeze() if x.ndim else x for x in values])
+            return stacked.to(device, torch.float64)
         on_host = torch.tensor(list(map(float, values)), dtype=torch.float64, device="cpu")
         return on_host.to(device, non_blocking=True)
 

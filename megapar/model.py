@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ReduceOp
 
-from megapar import extra_state, rng
+from megapar import extra_state
+from megapar.distributed import ties
 from megapar.distributed.groups import Groups
 from megapar.errors import ConfigError
 from megapar.export import assemble
@@ -18,7 +19,9 @@ from megapar.nn.moe.parallel import ExpertParallel
 from megapar.nn.parallelize import TensorParallel
 from megapar.nn.plan import resolve
 from megapar.pipeline import standins
+from megapar.pipeline.actions import Worker
 from megapar.pipeline.blocks import find_blocks
+from megapar.pipeline.executor import Executor
 from megapar.pipeline.options import PipelineOptions
 from megapar.pipeline.stage import Pipeline
 from megapar.placement import Piece, Placement, Table
@@ -110,6 +113,7 @@ class ModelShare:
         if self.is_divided:
             vars(module)[_ATTRIBUTE] = self
             _keep_to_the_layers(module)
+            self._tie()
         self._distribute(take_recorder(module))
 
     @classmethod
@@ -143,8 +147,12 @@ class ModelShare:
         """Return the share that `module` was cut down to, or None if it is whole."""
         return vars(module).get(_ATTRIBUTE)
 
+    def make_executor(self) -> Executor:
+        worker = Worker(self.module, self.pipeline, self.groups.device, self.forwarding)
+        return Executor(worker, self.groups, self.cuts.pipeline)
+
     @contextmanager
-    def forwarding(self, chunk: int, microbatch: int = 0) -> Iterator[None]:
+    def forwarding(self, chunk: int, microbatch: int) -> Iterator[None]:
         """Around each forward pass, in training, evaluation and probes alike."""
         splitting = self.context.forwarding() if self.context else nullcontext()
         counting = self.borders.forwarding() if self.borders else nullcontext()
@@ -276,12 +284,19 @@ class ModelShare:
             return self.pipeline.blocks
         return find_blocks(self.module, self.cuts.pipeline.blocks)[1]
 
+    def _tie(self) -> None:
+        """The model, and each part of it that has blocks with borders."""
+        bordered = set(self._blocks() if self.pipeline or self.borders else ())
+        for part in self.module.modules():
+            if part is self.module or not bordered.isdisjoint(part.modules()):
+                ties.tie(part, self.groups.world)
+
     def _check_model(self) -> None:
-        outline = [(record.names, record.shape, record.tensor.dtype) for record in self.table]
-        if not self.groups.host_world.agrees_on(rng.derive(repr(outline))):
+        outline = {" = ".join(record.names): _outline(record) for record in self.table}
+        if found := self.groups.host_world.disagreement("weights", outline):
             raise ConfigError(
-                "The ranks built different models: the names, shapes or types of their weights "
-                "differ. Build the same whole model on every rank; the strategy divides it."
+                f"{found} They have built different models. Build the same whole model on every "
+                "rank; the strategy divides it."
             )
         if empty := next((record.name for record in self.table if record.tensor.is_meta), None):
             raise ConfigError(
@@ -346,6 +361,12 @@ class ModelShare:
         for owner in (self.module, *record.owners):
             if _refuse_state_dict not in owner._state_dict_pre_hooks.values():
                 owner.register_state_dict_pre_hook(_refuse_state_dict)
+
+
+def _outline(record: Placement) -> str:
+    tensor = record.tensor
+    is_frozen = isinstance(tensor, nn.Parameter) and not tensor.requires_grad
+    return f"{list(record.shape)} {tensor.dtype}{' (frozen)' * is_frozen}"
 
 
 def _keep_to_the_layers(model: nn.Module) -> None:

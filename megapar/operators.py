@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+
+from megapar.trees import tensors_in
 
 _aten = torch.ops.aten
 
@@ -44,4 +45,4 @@ def written_by(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         for position, formal in enumerate(operator._schema.arguments)
         if formal.alias_info is not None and formal.alias_info.is_write
     ]
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
+    return tensors_in(values)

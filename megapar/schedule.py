@@ -131,9 +131,7 @@ class Schedule:
         stages = [[_core.stage(split, r, chunk) for chunk in range(chunks)] for r in range(ranks)]
         limits = _memory_limits(memory_limit, table, stages, microbatches)
         pipelines = [split]
-        if (
-            table[:, _MEM_B].max() > 0
-        ):  # Splitting takes memory, which could hold microbatches instead.
+        if table[:, _MEM_B].max() > 0:  # Splitting takes memory that could hold microbatches.
             pipelines.append((ranks, microbatches, chunks, is_v, _WHOLE))
         found = {each: _core.search(each, table, limits) for each in pipelines}
         best = min(found, key=lambda each: found[each][0])

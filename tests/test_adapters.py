@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from megapar.engine import _default_loss_weight
+from megapar import loss_weights
 from megapar.nn.plan import resolve
 from tests.support import models
 from tests.support.architectures import causal, gemma, with_lora
@@ -166,7 +166,10 @@ def test_a_plan_reaches_into_compiled_blocks():
 
 
 def test_a_causal_model_drops_a_first_label_only_from_an_unshifted_sequence():
-    weigh, labels = _default_loss_weight(models.llama(False, None)), torch.tensor([[3, 4, -100]])
+    weigh, labels = (
+        loss_weights.default_for(models.llama(False, None)),
+        torch.tensor([[3, 4, -100]]),
+    )
     assert weigh({"labels": labels}) == 1
     assert weigh({"labels": labels, "shift_labels": labels}) == 2
     assert weigh({"labels": labels[:, 0]}) == weigh({"labels": labels[:, :1]}) == 1

@@ -100,6 +100,7 @@ EFFECTS = {
     "arguments plugins_may_be_given_to_the_strategy": """
         accelerator parallel_devices cluster_environment precision_plugin checkpoint_io
         process_group_backend""",
+    "replica_check one_flipped_bit_is_named_on_every_rank": "check_replicas_every_n_steps",
     "tracing a_pipeline_of_known_passes_on_two_clocks": "trace trace_steps",
     "arguments a_rank_waits_no_longer_than_the_timeout": "timeout",
 }

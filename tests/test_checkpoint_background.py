@@ -111,8 +111,8 @@ def test_opening_a_path_waits_for_its_save(saver, tmp_path, name):
 
 
 def test_buffers_are_reused_and_a_third_save_waits_for_one(saver, tmp_path, monkeypatch):
-    made, mmap = [], _snapshot.mmap.mmap
-    monkeypatch.setattr(_snapshot.mmap, "mmap", lambda *a: made.append(a) or mmap(*a))
+    made, pages = [], _snapshot.system.private_pages
+    monkeypatch.setattr(_snapshot.system, "private_pages", lambda n: made.append(n) or pages(n))
     for value in range(3):
         saver.save(state_of(value), tmp_path / "a", async_save=True).wait()
     assert len(made) == 1

@@ -236,7 +236,7 @@ def test_a_hugging_face_config_is_read(tmp_path):
         (CONFIG + "num_layers: 3", "num_layers is given twice"),
         ('{"num_layers": 1, "num_layers": 2}', "num_layers is given twice"),
         ("num_layers: 2", "hidden_size is missing"),
-        ("num_layers: 2\n  hidden_size: 16", "neither YAML nor JSON at line 2"),
+        ("num_layers: 2\n  hidden_size: 16", "line 2: neither YAML nor JSON"),
         ("- num_layers", "expected fields"),
         ("\xff\x00\x01", "not text"),
         ('{"model_type": "llama"}', "needs num_hidden_layers"),
@@ -244,7 +244,7 @@ def test_a_hugging_face_config_is_read(tmp_path):
 )
 def test_a_bad_config_file_is_refused(tmp_path, content, message):
     (tmp_path / "config").write_bytes(content.encode("latin-1"))
-    with pytest.raises(ConfigError, match=f"^--config {tmp_path}/config: .*{message}"):
+    with pytest.raises(ConfigError, match=f"^--config {tmp_path}/config[:,] .*{message}"):
         read_config(tmp_path / "config")
 
 

@@ -16,7 +16,8 @@ from megapar.checkpoint.formats import convert
 from megapar.cli import main
 from megapar.llm import GPTModel
 from tests.support import models
-from tests.support.formats import SHARDED, assert_same, assorted, save, vector
+from tests.support.formats import SHARDED, assert_same, assorted, save
+from tests.support.shared import vector
 from tests.support.training import Layout, batches_of, reference
 
 

@@ -147,7 +147,8 @@ def test_a_file_of_ones_own(command):
 )
 def test_a_bad_file_is_named(command, content, message):
     Path("bad.yaml").write_text(content)
-    assert re.search(f"--file bad.yaml: .*{message}", command("--file bad.yaml", fails=True), re.S)
+    error = command("--file bad.yaml", fails=True)
+    assert re.search(f"--file bad.yaml[:,] .*{message}", error, re.S)
 
 
 @pytest.mark.parametrize(

@@ -149,7 +149,6 @@ def test_a_killed_rank_is_named_though_it_is_unreaped_and_its_child_lives():
 def _interrupt():
     group = dist.new_group()
     if dist.get_rank() == 0:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         work = dist.irecv(torch.empty(1), 1, group)
         for wait in (work.wait, lambda: dist.barrier(group)):
             with pytest.raises(KeyboardInterrupt):

@@ -12,7 +12,7 @@ from torch.distributed import ReduceOp
 from torch.distributed import _functional_collectives as functional
 from torch.distributed.device_mesh import init_device_mesh
 
-from megapar import ConfigError
+from megapar import CommError, ConfigError
 from megapar._core import comm
 from megapar.distributed.backend import MegaparGroup
 from tests.support.ranks import launch
@@ -68,17 +68,15 @@ def call(asynchronous, function, *args, **kwargs):
 
 
 def _reductions():
-    shared = dist.group.WORLD.shares_memory
     for dtype, op in itertools.product([*FLOATS, *INTEGERS, torch.bool], COMBINE):
         bitwise = op in (ReduceOp.BAND, ReduceOp.BOR, ReduceOp.BXOR)
         if (bitwise and dtype in FLOATS) or (op == ReduceOp.AVG and dtype == torch.bool):
-            if shared:
-                with pytest.raises(ConfigError, match=f"cannot take the {op.name} of"):
-                    dist.all_reduce(torch.ones(1, dtype=dtype), op)
+            with pytest.raises(ConfigError, match=f"cannot take the {op.name} of"):
+                dist.all_reduce(torch.ones(1, dtype=dtype), op)
             continue
         for count in (45, 17_001):
             inputs = everyones(count, dtype=dtype)
-            if dtype in FLOATS and shared:
+            if dtype in FLOATS:
                 inputs[0][3] = inputs[-1][40] = float("nan")
             mine = inputs[dist.get_rank()].clone()
             dist.all_reduce(mine, op)
@@ -280,7 +278,7 @@ def _without_the_caller():
         small = dist.isend(sample(7, 100_000), 1)
         works = [dist.all_reduce(total, async_op=True), dist.irecv(message, 1)]
         dist.isend(sample(8, 2_000_000), 1)  # Both the work and the tensor are dropped.
-        assert small.is_completed()
+        assert small.is_completed() or not dist.group.WORLD.shares_memory
         assert not any(work.is_completed() for work in works)
         dist.barrier(side)
         dist.barrier(side)
@@ -346,8 +344,8 @@ def test_groups_can_be_destroyed_and_made_again(tmp_path):
     launch(2, _again_and_again, str(tmp_path / "store"), timeout_s=20)
 
 
-def _on_two_hosts():
-    """To rank 2, the first rank's address names nothing, as it would on another host."""
+def _one_is_hidden():
+    """To rank 2, the first rank's address names nothing, as if /proc hid it."""
     real = comm.Communicator
     if os.environ["RANK"] == "2":
         comm.Communicator = lambda rank, names, address, spin_s: real(
@@ -358,23 +356,42 @@ def _on_two_hosts():
     assert not dist.group.WORLD.shares_memory
     assert dist.get_rank() == 2 or near.shares_memory
 
-    _flat_forms([0, 1, 1001], torch.int32)  # gloo adds in another order.
+    _flat_forms([0, 1, 1001])
     _uneven()
     _objects()
 
 
 def test_a_group_that_cannot_share_memory_uses_gloo():
-    launch(3, _on_two_hosts, timeout_s=20)
+    launch(3, _one_is_hidden, timeout_s=20)
+
+
+def _without_shared_memory():
+    def refuse(*_):
+        raise CommError("Cannot share memory.")
+
+    comm.Communicator = refuse
+    dist.init_process_group("megapar")
+    assert not dist.group.WORLD.shares_memory
+    _flat_forms([0, 4097], torch.bfloat16)
+    _list_forms(strided=False)
+    with pytest.raises(ConfigError, match="cannot send a message to itself"):
+        dist.isend(torch.ones(1), 0)
+    dist.destroy_process_group()
+
+
+def test_a_group_of_one_needs_no_shared_memory():
+    launch(1, _without_shared_memory, timeout_s=20)
 
 
 def _through_gloo():
     comm.MAX_RANKS = 1
     dist.init_process_group("megapar")
     assert not dist.group.WORLD.shares_memory
-    _reductions()  # With two ranks there is only one order.
+    _reductions()
     _list_forms(strided=True)
     _messages_in_order()
     _callers_in_cpp()
+    _bad_arguments()
 
 
 def test_operations_mean_the_same_through_gloo():

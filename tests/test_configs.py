@@ -78,18 +78,18 @@ def test_the_file_reads_alike_however_it_is_saved_and_spelled(tmp_path, encoding
         ("zero3_size: 2.5", "must be a whole number"),
         ("zero3_size: true", "must be a whole number"),
         ("zero3_size: 2\nzero3_size: 4", "given twice"),
-        ("zero3_size: 2024-13-01", "cannot be read"),
+        ("zero3_size: 2024-13-01", "must be a whole number"),
         ("param_dtype: fp8", "one of 'fp16', 'bf16', 'fp32', None"),
         ("backward_prefetch: later", "one of 'BACKWARD_PRE', 'BACKWARD_POST'"),
         ("offload_grads: maybe", "True or False"),
         ("transformer_layers: [3]", "a list of classes or their names"),
         ("ckpt_load_path: runs/a", "an absolute path"),
-        ("param_init_fn: !!python/name:this.s", "neither YAML nor JSON at line 1"),
+        ("param_init_fn: !!python/name:this.s", "cannot be read as 'python/name"),
         ("", "expected fields"),
     ],
 )
 def test_a_bad_file_is_refused_with_its_name(tmp_path, text, message):
-    with pytest.raises(ConfigError, match=f"^layerzero {tmp_path}/zero.yaml: .*{message}"):
+    with pytest.raises(ConfigError, match=f"^layerzero {tmp_path}/zero.yaml[:,] .*{message}"):
         read(tmp_path, text)
 
 

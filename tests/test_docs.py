@@ -44,7 +44,14 @@ def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", page.read_text()):
         text = (page.parent / target if target else page).read_text()
         headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
-        assert not anchor or anchor in [h.lower().strip("`").replace(" ", "-") for h in headings]
+        anchors = [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+        assert not anchor or anchor in anchors, f"{target}#{anchor}"
+
+
+def test_the_readme_leads_to_every_page():
+    assert set(re.findall(r"docs/([\w-]+\.md)", PAGES[0].read_text())) == {
+        p.name for p in PAGES[1:]
+    }
 
 
 def test_a_benchmarks_tables_replace_its_own_and_nothing_else(tmp_path):

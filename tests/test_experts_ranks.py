@@ -148,7 +148,6 @@ def test_equals_one_process(name):
     expected = experts.reference(model, batches_of(rows, GLOBAL_BATCH), accumulate=accumulate)
     if name == "frozen":  # No gradient reaches the first router, so it reports nothing.
         assert "z_loss" in expected.auxiliary and not any(found.auxiliary["z_loss"])
-        found.auxiliary = expected.auxiliary
     found.assert_equals(expected)
 
 
@@ -329,20 +328,20 @@ def commands(layout, folder):
         return main_on_rank(["train", *files, "--accelerator=cpu", "--batch-size=4", *flags])
 
     flags = "--experts=4", "--topk=1"
-    return [
-        run(*flags, "--steps=1", "--ep=2"),
-        run(*flags, "--steps=2", "--ep=2", "--moe-extended-tp"),
-        run(*flags, "--steps=3", "--tp=2", "--etp=1"),
+    return [  # The refusals first: once ranks have met, an error ends their job.
         *(run(*bad.split()) for bad in ["--ep=3", "--etp=3", "--etp=4", "--topk=3"]),
         run("--etp=2", "--moe-extended-tp"),
         run("--ep=2", "--pp=2", "--pp-before-dp"),
+        run(*flags, "--steps=1", "--ep=2"),
+        run(*flags, "--steps=2", "--ep=2", "--moe-extended-tp"),
+        run(*flags, "--steps=3", "--tp=2", "--etp=1"),
     ]
 
 
 def test_the_command_divides_experts_and_resumes_on_other_layouts(tmp_path):
     (tmp_path / "gpt.yaml").write_text(SPARSE_CONFIG + "moe_aux_loss_coeff: 0.01\n")
     (tmp_path / "text").write_text("All work and no play makes a dull model. " * 30)
-    first, second, third, *refused = EP2.launch(commands, tmp_path)[0]
+    *refused, first, second, third = EP2.launch(commands, tmp_path)[0]
     assert "experts: tensor 1 x expert 2 x data 1" in first[1]
     assert "experts: tensor 2 x expert 1 x data 1" in second[1] and "from step 1" in second[1]
     assert "experts: tensor 1 x expert 1 x data 2" in third[1] and "from step 2" in third[1]

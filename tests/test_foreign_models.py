@@ -13,7 +13,8 @@ from megapar.checkpoint.formats import views
 from megapar.cli import main
 from megapar.llm import GPTConfig, GPTModel
 from megapar.llm.huggingface import fields_of
-from tests.support.formats import MEGATRON, assert_same, by_torch, save, vector, whole
+from tests.support.formats import MEGATRON, assert_same, by_torch, save, whole
+from tests.support.shared import vector
 from tests.support.training import Layout, each
 
 TOKENS = torch.randint(37, (2, 12), generator=torch.Generator().manual_seed(1))

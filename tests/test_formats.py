@@ -23,8 +23,9 @@ from safetensors.torch import load_file, save_file
 from megapar import checkpoint
 from megapar._core.shard import flat_boxes
 from megapar.checkpoint import ShardedObject, ShardedTensor
-from tests.support.formats import MEGATRON, SHARDED, assert_same, assorted, by_torch, save, vector
+from tests.support.formats import MEGATRON, SHARDED, assert_same, assorted, by_torch, save
 from tests.support.ranks import launch
+from tests.support.shared import vector
 
 VALUES = {
     "numbers": [1, 2**70, -0.5, True, None, float("inf")],

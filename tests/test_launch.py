@@ -5,51 +5,19 @@ import io
 import os
 import re
 import runpy
-import signal
-import subprocess
-import sys
-import time
 from pathlib import Path
 
 import pytest
 
+from tests.support.processes import TORCHRUN, Job
 from tests.support.ranks import launch
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "plain_module.py"
-TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
 
 
 def run(folder, *arguments):
-    """Return the exit status and output, once every process that the command started has ended."""
-    with open(folder / "output", "w+") as output:
-        job = subprocess.Popen(
-            [sys.executable, *arguments],
-            cwd=folder,
-            env=os.environ | {"PYTHONPATH": str(EXAMPLE.parents[1])},
-            stdout=output,
-            stderr=output,
-            start_new_session=True,
-        )
-        try:
-            status = job.wait(timeout=180)
-            deadline = time.monotonic() + 30
-            while running_in_session(job.pid):
-                assert time.monotonic() < deadline, "a rank was left running"
-                time.sleep(0.1)
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(job.pid, signal.SIGKILL)
-        output.seek(0)
-        return status, output.read()
-
-
-def running_in_session(leader):
-    for stat in Path("/proc").glob("[0-9]*/stat"):
-        with contextlib.suppress(OSError):
-            state, _, _, session, *_ = stat.read_text().rpartition(")")[2].split()
-            if int(session) == leader and state != "Z":
-                return True
-    return False
+    with Job(folder).python(*arguments) as job:
+        return *job.end(), job.output
 
 
 def in_a_forked_rank(folder):

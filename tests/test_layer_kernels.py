@@ -17,7 +17,7 @@ from megapar.nn.cross_entropy import token_losses
 from megapar.nn.fused import fused_layers
 from megapar.nn.gating import gated
 from megapar.nn.rotary import heads_of
-from megapar.pipeline.trees import nodes_behind
+from megapar.trees import nodes_behind
 from tests.test_kernels import DTYPES, SPECIAL, assert_same_bits, every_isa, randn
 from tests.test_llm import LLAMA, small
 

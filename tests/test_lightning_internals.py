@@ -1,5 +1,6 @@
 """The undocumented names of Lightning that we use still mean what they did."""
 
+import signal
 from pathlib import Path
 from unittest import mock
 
@@ -54,6 +55,24 @@ def test_training_batch_number_and_epoch_is_over():
     model = Watcher()
     trainer().fit(model, loader(3))
     assert model.positions == [(0, False), (1, True), (2, False), (3, True)]
+
+
+def test_epoch_awaits_plateau_step_and_has_metric():
+    model, seen = Watcher(), []
+
+    def look(*_):
+        own = model.trainer
+        has = [name for name in ("train", "valid") if internals.epoch_has_metric(own, name)]
+        seen.append((internals.epochs_started(own), internals.epoch_awaits_plateau_step(own), has))
+
+    model.on_train_batch_start = lambda *_: model.log("train", 1.0, on_epoch=True, batch_size=1)
+    model.validation_step = lambda *_: model.log("valid", 1.0, batch_size=1)
+    model.on_train_batch_end = model.on_validation_end = model.on_train_epoch_end = look
+    L.Trainer(accelerator="cpu", max_epochs=2, enable_checkpointing=False, **QUIET).fit(
+        model, loader(2), loader(1)
+    )
+    last = [(2, True, has) for has in ([], ["valid"], ["train", "valid"])]
+    assert seen[-4:] == [(2, False, []), *last]
 
 
 def test_steps_in_epoch():
@@ -183,6 +202,26 @@ def test_is_end_of_restoring_and_restore(tmp_path):
 def test_is_requeue_checkpoint(tmp_path):
     assert internals.is_requeue_checkpoint(trainer()._checkpoint_connector.hpc_save_path(tmp_path))
     assert not internals.is_requeue_checkpoint("last.ckpt")
+
+
+def test_signals_to_and_announce_sigterm_and_loops_within():
+    model, made, seen = Watcher(), trainer(), []
+
+    def after_batch(*_):
+        signal.raise_signal(signal.SIGTERM)
+        seen.append(made.received_sigterm)
+        internals.announce_sigterm(made)
+
+    model.on_train_batch_end = after_batch
+    with (
+        internals.signals_to(made, lambda *_: seen.append("ours"), print),
+        internals.loops_within(made, lambda: pytest.raises(SystemExit)),
+    ):
+        replaced = [(made._signal_connector, "_slurm_sigusr_handler_fn")]
+        replaced += [(made.fit_loop.epoch_loop, "_broadcast_sigterm_tensor")]
+        assert all(name in vars(owner) and hasattr(type(owner), name) for owner, name in replaced)
+        made.fit(model, loader(3))
+    assert seen == ["ours", False]
 
 
 def test_is_mid_epoch():

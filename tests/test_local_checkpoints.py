@@ -31,7 +31,14 @@ def test_cliques_are_those_of_the_specification():
     strategy = nl.CliqueReplicationStrategy.from_replication_params(2, 2)
     assert {tuple(strategy.clique(r, 8)) for r in range(8)} == {(0, 2), (1, 3), (4, 6), (5, 7)}
     assert nl.CliqueReplicationStrategy(2, 3).clique(9, 12) == [7, 9, 11]
-    assert "a factor in [1, 3]" in refusal(strategy.clique, 0, 6)
+    assert {tuple(strategy.clique(r, 10)) for r in range(10)} == {
+        (0, 2),
+        (1, 3),
+        (4, 6, 8),
+        (5, 7, 9),
+    }
+    for ranks in 2, 5:
+        assert f"must divide the {ranks} ranks, at least" in refusal(strategy.clique, 0, ranks)
 
 
 @pytest.mark.parametrize(

@@ -211,6 +211,8 @@ def test_a_transform_works_under_other_strategies():
     with our_warnings():
         L.Trainer(callbacks=[nl.ModelTransform()], **options).fit(model, Layout().loader(ROWS, 4))
     assert model.net.blocks[0].up.shift.any()
+    model.model_transform = None
+    assert "has no model_transform" in refusal(nl.ModelTransform().apply_transform, model.trainer)
 
 
 class Slow(Reduced):
@@ -269,7 +271,7 @@ def test_what_is_for_gpus_says_once_that_it_does_not_apply(layout, folder):
 def test_nccls_groups_get_their_options_and_one_gets_sharp(tmp_path, monkeypatch):
     made, reduced = {}, []
 
-    def new_group(ranks, timeout, backend, options, use_local_synchronization):
+    def new_group(ranks, timeout, backend, options, **_):
         if backend == "nccl":
             settings = options and (vars(options.config), options.is_high_priority_stream)
             made.setdefault(tuple(ranks), []).append(settings)
@@ -297,7 +299,7 @@ def test_nccls_groups_get_their_options_and_one_gets_sharp(tmp_path, monkeypatch
     ("text", "cause"),
     [
         (None, "No such file"),
-        ("dp: {max_ctas: 8", "at line 1"),
+        ("dp: {max_ctas: 8", "line 1: neither YAML nor JSON"),
         ("dp-cp: {max_ctas: 8}", "Did you mean 'dp_cp'"),
         ("dp: {max_cta: 8}", "Did you mean 'max_ctas'"),
         ("dp: 8", "must have settings"),

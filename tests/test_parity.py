@@ -8,6 +8,7 @@ import itertools
 import pytest
 
 from tests.support import architectures, emulated, encoders, experts, models, nemo
+from tests.support.hosts import Spread
 from tests.support.modes import MODES
 from tests.support.parity import (
     CLIP,
@@ -260,10 +261,29 @@ MORE_GPU_PATHS = [
     *rows([FORKED], ["megapar_nccl"], [TRANSLATOR]),
 ]
 
+HOSTS = rows([Spread(tp=2, dp=2, hosts="0101")], ["megapar"], [PLAIN], ["overlapped"])
+MORE_HOSTS = [
+    *rows([Spread(dp=3, hosts="001")], ["megapar"], [PLAIN], [*MODES][:-1]),
+    *rows([Spread(dp=4, hosts="0110")], ["megapar"], [TIED_GPT2], ["prefetched"], FRONT_ENDS),
+    *rows([Spread(pp=4, hosts="0011")], ["megapar"], [DEEP], SCHEDULES),
+    *rows([Spread(pp=4, hosts="0101")], ["megapar", "gloo"], [DEEP], ["zbv", "dualpipev"]),
+    *rows([Spread(cp=3, hosts="010")], ["megapar"], [OUR_GPT], ["p2p", "all_gather"]),
+    *rows([Spread(2, 2, hosts="0012")], ["megapar"], [TIED_LLAMA], ["sp"]),
+    *rows([Spread(tp=2, dp=2, ep=2, hosts="0011")], ["megapar"], [SPARSE], ["sp"]),
+    *rows([Spread(2, 2, 2, hosts="00001111")], ["megapar", "gloo"], [TIED_LLAMA]),
+]
+
 USUAL = [*BASICS, *ENCODERS, *CONTEXT, *ARCHITECTURES, *LOOPS, *SEQUENCE, *PROTOCOL, *EXPERTS]
-USUAL += [*TOGETHER, *GPU_PATHS]
+USUAL += [*TOGETHER, *GPU_PATHS, *HOSTS]
 MORE = [*MORE_BASICS, *MORE_ENCODERS, *MORE_CONTEXT, *MORE_ARCHITECTURES, *MORE_LOOPS]
-MORE += [*MORE_SEQUENCE, *MORE_PROTOCOL, *MORE_EXPERTS, *MORE_TOGETHER, *MORE_GPU_PATHS]
+MORE += [
+    *MORE_SEQUENCE,
+    *MORE_PROTOCOL,
+    *MORE_EXPERTS,
+    *MORE_TOGETHER,
+    *MORE_GPU_PATHS,
+    *MORE_HOSTS,
+]
 # The rows of one layout and transport are run by one job.
 MATRIX = sorted(dict.fromkeys(USUAL + MORE), key=lambda row: (str(row.layout), row.transport))
 

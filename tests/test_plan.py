@@ -265,7 +265,7 @@ def test_bad_configs_get_one_message(command, field, value, message):
     ("text", "message"),
     [
         ("base: h100", "Did you mean 'h100-80gb'?"),
-        (f"base: h100-80gb\ntflops: {10**400}", "must be a number from"),
+        (f"base: h100-80gb\ntflops: {10**90}", "must be a number from"),
         ("base: [1]", "base=[1] must be one of"),
         ("tflops: 100", "memory_gib is missing"),
         ("base: h100-80gb\ntflop: 1", "Did you mean 'tflops'?"),

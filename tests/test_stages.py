@@ -107,3 +107,10 @@ def test_refuses_at_once(options, message):
 def test_says_what_does_not_apply_without_a_pipeline():
     with pytest.warns(UserWarning, match="do not apply: pipeline_schedule, pipeline_dtype"):
         megapar.MegatronStrategy(pipeline_schedule="zbv", pipeline_dtype=torch.bfloat16)
+
+
+@pytest.mark.parametrize("schedule", ["zbv", "auto", megapar.Schedule("dualpipev", 2, 4, chunks=2)])
+def test_an_end_of_a_v_may_have_one_block_when_the_chunks_are_named_too(schedule):
+    options = {CHUNKS: 2, "num_layers_in_first_pipeline_stage": 1, "pipeline_schedule": schedule}
+    dealing = Layout(pp=2).strategy(**options)._layout.cuts.pipeline.dealing
+    assert dealing.bounds(7) == [0, 1, 3, 5, 7]

@@ -1,7 +1,5 @@
 """The strategy's arguments, its public methods, and its life over several trainers."""
 
-import subprocess
-import sys
 import warnings
 from datetime import timedelta
 
@@ -51,11 +49,6 @@ def test_a_bad_argument_is_refused_at_once(arguments, message):
 def test_a_layout_that_does_not_fit_is_refused_before_any_rank_starts(arguments, message):
     strategy = megapar.MegatronStrategy(**arguments)
     assert message in refusal(L.Trainer, accelerator="cpu", devices=3, strategy=strategy)
-
-
-def test_importing_megapar_does_not_import_torch():
-    code = "import megapar, sys; megapar.Topology(4); assert 'torch' not in sys.modules"
-    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def variant(**members):

@@ -200,7 +200,7 @@ def test_a_traced_run_equals_one_process_and_leaves_no_tap(name, tmp_path):
 
 def test_every_method_of_a_group_is_tapped_or_known_to_be_local():
     methods = {name for name, _ in inspect.getmembers(Group, inspect.isfunction) if name[0] != "_"}
-    assert methods - set(taps.COLLECTIVES) == {"any", "routes_to", "share_of"}
+    assert methods - set(taps.COLLECTIVES) == {"any", "disagreement", "routes_to", "share_of"}
 
 
 def own_loop(_, folder):

@@ -79,7 +79,7 @@ class ChunkSource(Source):
         for _, _, number in self._reader.search(key, offset, shape) if unlocated else ():
             if unlocated and (listed := unlocated.get(number)):
                 chunk = self.locate(key, listed)
-                strides = _row_major(chunk.shape) if chunk.strides is None else chunk.strides
+                strides = row_major(chunk.shape) if chunk.strides is None else chunk.strides
                 self._reader.locate(key, number, chunk.start, tuple(strides))
                 unlocated.pop(number, None)
         self._reader.read(key, offset, shape, out)
@@ -136,5 +136,5 @@ def write_files(
     _core.write(folder, tuple(files.items()), threads, shared)
 
 
-def _row_major(shape: Dims) -> Dims:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+def row_major(shape: Dims) -> Dims:
+    return tuple(math.prod(max(n, 1) for n in shape[axis + 1 :]) for axis in range(len(shape)))

@@ -16,7 +16,8 @@ from megapar._core import checkpoint as _core
 from megapar.checkpoint import _chunks
 from megapar.checkpoint._plan import Holdings, tasks_of
 from megapar.checkpoint._ranks import Ranks, device_for
-from megapar.checkpoint._sharded import Piece, is_plain, memory_of
+from megapar.checkpoint._sharded import Piece
+from megapar.checkpoint._tensors import is_plain, memory_of
 
 
 @dataclass(frozen=True)

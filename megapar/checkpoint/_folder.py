@@ -14,6 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeAlias
 
+from megapar import system
 from megapar._core import checkpoint as _core
 from megapar.checkpoint import _scratch
 from megapar.checkpoint._errors import CheckpointNotFoundError, explained
@@ -216,7 +217,7 @@ def _make_folder(folder: Path) -> None:
 def _sync(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
-        os.fsync(descriptor)
+        system.sync_through(descriptor)
     except OSError as error:
         if error.errno not in _UNSUPPORTED:
             raise

@@ -23,8 +23,9 @@ from megapar.checkpoint._native import OBJECT
 from megapar.checkpoint._pending import phase
 from megapar.checkpoint._plan import Holdings, Plan, PlanCache
 from megapar.checkpoint._ranks import Ranks, require_same
-from megapar.checkpoint._sharded import Piece, Value, memory_of, on_host, split
+from megapar.checkpoint._sharded import Piece, Value, split
 from megapar.checkpoint._snapshot import Buffer
+from megapar.checkpoint._tensors import memory_of, on_host
 from megapar.errors import CheckpointError
 
 MAX_COUNT = 64  # Of writers, and of snapshots.

@@ -19,7 +19,8 @@ from megapar.checkpoint._format import Source
 from megapar.checkpoint._pending import phase
 from megapar.checkpoint._ranks import AnyGroup, Ranks
 from megapar.checkpoint._read import name_of, open_source
-from megapar.checkpoint._sharded import TORCH_DTYPES, Piece, Value, is_plain, memory_of, split
+from megapar.checkpoint._sharded import Piece, Value, split
+from megapar.checkpoint._tensors import TORCH_DTYPES, is_plain, memory_of
 from megapar.errors import CheckpointError, suggestion
 
 

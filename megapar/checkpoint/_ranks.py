@@ -11,8 +11,10 @@ from typing import Any, TypeAlias, TypeVar
 import torch
 import torch.distributed as dist
 
+from megapar import monitor
 from megapar.checkpoint._errors import explain
 from megapar.checkpoint._format import Alone
+from megapar.distributed.gloo import open_gloo
 from megapar.errors import CheckpointError
 
 AnyGroup: TypeAlias = "dist.ProcessGroup | Alone | None"
@@ -158,9 +160,7 @@ class Backchannel:
         self._names = dist.get_process_group_ranks(ranks.group)
         token = ranks.announce(lambda: secrets.token_hex(8))
         store = dist.PrefixStore(f"megapar-checkpoint/{token}", ranks.group.get_group_store())
-        self._gloo = dist.ProcessGroupGloo(store, self.rank, self.size, timeout)
-        # The store may live in a rank's process, which must not end while others still read it.
-        self._gloo.barrier().wait()
+        self._gloo = open_gloo(store, self.rank, self.size, timeout)
 
     def close(self) -> None:
         """Hang up, which releases any rank that still waits for this one."""
@@ -178,6 +178,7 @@ class Backchannel:
         self._move("recv", torch.frombuffer(data, dtype=torch.uint8), peer)
         return pickle.loads(data)
 
+    @monitor.waiting("{direction} for a checkpoint in the background")
     def _move(self, direction: str, tensor: torch.Tensor, peer: int) -> None:
         try:
             getattr(self._gloo, direction)([tensor], peer, 0).wait(self._timeout)

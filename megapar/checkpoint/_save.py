@@ -21,6 +21,7 @@ from megapar.checkpoint._queue import Queue
 from megapar.checkpoint._ranks import AnyGroup, Ranks
 from megapar.checkpoint._snapshot import Buffers
 from megapar.errors import CheckpointError
+from megapar.signals import uninterrupted
 
 
 @dataclass
@@ -89,7 +90,8 @@ class Saver:
             wait_for(job.target, raising=False)  # Another saver's.
         if not async_save:
             job.borrow()
-            job.run(ranks)
+            with uninterrupted():  # Or one rank would clear away a folder that others still fill.
+                job.run(ranks)
             return _finished()
         kept.queue.start(ranks, self._timeout)
         with phase("waiting for a buffer", path):
@@ -189,7 +191,8 @@ class Saver:
             return queue.add(Pending(path, creates), ranks.action, job)
         if path:
             wait_for(path, raising=False)  # Another saver's.
-        job(ranks)
+        with uninterrupted():
+            job(ranks)
         return _finished()
 
 

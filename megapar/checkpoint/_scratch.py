@@ -6,8 +6,9 @@ import re
 import secrets
 import socket
 import time
-from contextlib import suppress
 from pathlib import Path
+
+from megapar import system
 
 # No write stands still for this long, so what another host has left untouched since is given up.
 _IDLE_S = 3600
@@ -52,11 +53,7 @@ def _digest(text: str) -> str:
 
 def _host() -> str:
     """Return a name for the processes whose ids mean the same as ours."""
-    name = socket.gethostname()
-    with suppress(OSError):
-        name += Path("/proc/sys/kernel/random/boot_id").read_text()
-        name += os.readlink("/proc/self/ns/pid")
-    return _digest(name)
+    return _digest(socket.gethostname() + system.namespace("pid"))
 
 
 def _is_alive(pid: int) -> bool:

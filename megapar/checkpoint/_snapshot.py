@@ -4,7 +4,6 @@ Fresh memory costs a page fault for every page, several times the copy itself, a
 more. A device's tensors are copied in the order of its stream, so training goes on at once.
 """
 
-import mmap
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -13,13 +12,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from megapar import system
 from megapar._core import checkpoint as _core
 from megapar.checkpoint._pending import Pending
-from megapar.checkpoint._sharded import is_plain
+from megapar.checkpoint._tensors import is_plain
 from megapar.errors import CheckpointError
 
 _ALIGNMENT = 64
-_MADV_WIPEONFORK = 18
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device.
 
 
@@ -72,12 +71,8 @@ class Buffer:
     def _reserve(self, nbytes: int, *, pin: bool) -> None:
         if nbytes > self._memory.nbytes:
             self.release()
-            pages = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
             # Shared with a forked loader, every page would be copied again at the next save.
-            for advice in _MADV_WIPEONFORK, mmap.MADV_HUGEPAGE:
-                with suppress(OSError):
-                    pages.madvise(advice)
-            self._memory = np.frombuffer(pages, np.uint8)
+            self._memory = np.frombuffer(system.private_pages(nbytes), np.uint8)
         if pin and not self._is_pinned:
             # Not torch's pinned allocator, which rounds up to a power of two.
             memory = self._memory

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from megapar.checkpoint._chunks import DTYPES
-from megapar.checkpoint._sharded import DTYPE_NAMES, on_host, why_unstorable
+from megapar.checkpoint._tensors import DTYPE_NAMES, on_host, why_unstorable
 from megapar.errors import CheckpointError
 
 _MAX_DEPTH = 64

@@ -10,14 +10,14 @@ import sys
 import time
 from collections.abc import Sequence
 
+from megapar import launched, monitor
 from megapar.cli.grammar import parse
-from megapar.cli.ranks import local_rank
 from megapar.errors import CheckpointError, CommError, ConfigError
 
 __all__ = ["main"]
 
-# Ranks usually fail alike. The first speaks at once, and its launcher then ends the others, so
-# one of those speaks only if it is still there after this long.
+# Ranks that fail before they have met usually fail alike. The first speaks at once, and its
+# launcher then ends the others, so one of those speaks only if it is still there after this long.
 _PATIENCE_S = 10
 
 
@@ -30,9 +30,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except (ConfigError, CheckpointError, CommError, OSError) as error:
-        if local_rank() > 0:
+        if launched.local_rank() > 0 and not monitor.is_on():
             time.sleep(_PATIENCE_S)
-        print(f"megapar {args.command}: error: {error}", file=sys.stderr)
+        message = f"megapar {args.command}: error: {error}"
+        monitor.last_words(error, lambda: print(message, file=sys.stderr))
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

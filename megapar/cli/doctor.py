@@ -10,6 +10,7 @@ from importlib import metadata
 import torch
 import torch.distributed as dist
 
+from megapar import system
 from megapar._core import kernels, nccl
 from megapar.cuda import extension, gate
 from megapar.distributed.rendezvous import connect
@@ -18,6 +19,7 @@ from megapar.errors import CommError
 _Rows = Iterator[tuple[str, str]]
 
 _PACKAGES = ("megapar", "torch", "lightning", "numpy", "transformers", "peft")
+_POSIX_ONLY = "POSIX only: no shared memory, and a checkpoint is replaced in two renames"
 
 
 def run(args: argparse.Namespace) -> None:
@@ -49,12 +51,16 @@ def _build() -> _Rows:
         return f"yes, with CUDA {extension.dotted(extension.core().versions()[0])}"
 
     yield "Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"
+    yield "System calls", "Linux's" if system.ON_LINUX else _POSIX_ONLY
     yield "CPU kernels", ", ".join(kernels.isas())
     yield "CUDA kernels", _or_why_not(describe)
 
 
 def _devices(gpus: list[torch.device]) -> _Rows:
-    yield "cpu", f"{os.cpu_count()} cores, of which torch uses {torch.get_num_threads()}"
+    yield (
+        "cpu",
+        f"{os.cpu_count()} cores, of which torch uses {torch.get_num_threads()}",
+    )
     for device in gpus:
         its = torch.cuda.get_device_properties(device)
         yield str(device), f"{its.name}, sm_{its.major}{its.minor}, {its.total_memory >> 30} GiB"

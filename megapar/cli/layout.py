@@ -12,7 +12,7 @@ import torch
 
 from megapar._core.schedule import generators
 from megapar.cli.experts import ExpertSizes, expert_sizes
-from megapar.cli.ranks import torchrun_shape
+from megapar.cli.ranks import launched_shape
 from megapar.errors import ConfigError
 from megapar.fields import divisors
 from megapar.llm import GPTConfig
@@ -192,11 +192,11 @@ def _chunks(args: Namespace, layers: int) -> int | None:
 def _machine(args: Namespace, fewest: int) -> tuple[str, int, int]:
     """Return the accelerator, the number of hosts, and the number of devices on each."""
     gpus = 0 if args.accelerator == "cpu" else torch.cuda.device_count()
-    hosts, devices = torchrun_shape() or (1, args.devices or gpus or fewest)
+    launcher, hosts, devices = launched_shape() or (None, 1, args.devices or gpus or fewest)
     if args.devices not in (None, devices):
         raise ConfigError(
-            f"--devices {args.devices} differs from the {devices} ranks that torchrun started on "
-            "this host. Leave it out."
+            f"--devices {args.devices} differs from the {devices} ranks that {launcher} started "
+            "on this host. Leave it out."
         )
     if (gpus or args.accelerator == "gpu") and devices > gpus:
         raise ConfigError(

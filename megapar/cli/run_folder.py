@@ -7,9 +7,11 @@ others would be ignored in silence. `run.json` has what the run began with, to r
 import json
 import re
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from megapar.claims import claim
 from megapar.errors import ConfigError
 
 __all__ = ["RunFolder"]
@@ -20,6 +22,7 @@ class RunFolder:
         self.root = root
         self.checkpoints = root / "checkpoints"
         self._record = root / "run.json"
+        self._held = ExitStack()
 
     def checkpoint(self, step: int) -> Path:
         """The path that ModelCheckpoint(filename="{step}") gives."""
@@ -30,6 +33,9 @@ class RunFolder:
         names = (re.fullmatch(r"step=(\d+)\.ckpt", p.name) for p in self.checkpoints.glob("*"))
         return max((int(match[1]) for match in names if match), default=0)
 
+    def is_begun(self) -> bool:
+        return self._record.exists()
+
     def create(self) -> None:
         try:
             self.checkpoints.mkdir(parents=True, exist_ok=True)
@@ -37,6 +43,18 @@ class RunFolder:
                 tempfile.TemporaryFile(dir=folder).close()
         except OSError as error:
             raise ConfigError(f"Cannot write to --out {self.root}: {error.strerror}.") from None
+
+    def claim(self) -> None:
+        """Keep other commands out until `close`. For one rank to call."""
+        if (held := claim(self.root)) is None:
+            raise ConfigError(
+                f"--out {self.root} is in use by another `megapar train` that is still running. "
+                "Stop that one, or give another --out."
+            )
+        self._held = held
+
+    def close(self) -> None:
+        self._held.close()
 
     def record(self, settings: dict[str, Any]) -> None:
         self._record.write_text(json.dumps(settings, indent=2) + "\n")

@@ -12,8 +12,9 @@ from megapar._core.schedule import generators
 from megapar.cli.drawing import Panel, svg, text
 from megapar.cli.grammar.schedule import COSTS
 from megapar.errors import ConfigError
-from megapar.fields import check_names, read_from
+from megapar.fields import check_names
 from megapar.schedule import Costs, Schedule
+from megapar.settings.files import read_from
 
 __all__ = ["run"]
 

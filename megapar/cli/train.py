@@ -6,9 +6,9 @@ whatever is checked before then fails in one process.
 
 import dataclasses
 import logging
-import signal
 import warnings
 from argparse import Namespace
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -16,13 +16,14 @@ import torch
 from lightning.pytorch import Callback, Trainer, seed_everything
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 
 from megapar.cli.config_file import read_config
 from megapar.cli.experts import with_experts
 from megapar.cli.layout import Layout, choose_layout
 from megapar.cli.progress import Progress
-from megapar.cli.ranks import is_first
+from megapar.cli.ranks import is_first, launched_shape
 from megapar.cli.run_folder import RunFolder
 from megapar.cli.sample import generate, printable
 from megapar.cli.training_data import open_data
@@ -66,6 +67,11 @@ _IRRELEVANT_WARNINGS = (
 
 
 def run(args: Namespace) -> None:
+    with closing(RunFolder(args.out)) as folder:
+        _train(args, folder)
+
+
+def _train(args: Namespace, folder: RunFolder) -> None:
     _quieten_lightning()
     config = read_config(args.config) if args.config else _TINY_LLAMA
     config = dataclasses.replace(config, seq_length=args.seq_length or config.seq_length)
@@ -74,7 +80,6 @@ def run(args: Namespace) -> None:
     data = open_data(args, config, layout.replica_batch_size)
     model = GPTModel(config, partial(_optimizer, lr=args.lr), data.tokenizer)
 
-    folder = RunFolder(args.out)
     saved_steps = _open_run(folder, _settings(args, model, data.fingerprint), args.steps)
     seed_everything(args.seed, verbose=False)
     strategy = MegatronStrategy(
@@ -94,22 +99,23 @@ def run(args: Namespace) -> None:
         micro_batch_size=layout.micro_batch_size,
         ddp=_ddp(args.sharding),
         lazy_init=True,
+        check_replicas_every_n_steps=args.check_replicas_every,
         **(_tracing(folder, args.steps - saved_steps) if args.trace else {}),
     )
     progress = Progress(args.batch_size * config.seq_length)
     callbacks = [Throughput(), progress, *_saving(folder, args.save_every)]
+    callbacks.append(_RequireSharing(folder, saved_steps))
     trainer = _trainer(args, layout, strategy, callbacks, logs=saved_steps < args.steps)
     try:
         saved = folder.checkpoint(saved_steps) if saved_steps else None
         trainer.fit(model, data.train, data.validation, ckpt_path=saved)
         weights = strategy.full_state_dict()
-    except BaseException as error:
-        if strategy.launcher is not None:  # Lightning would leave the ranks that it started.
-            strategy.launcher.kill(signal.SIGKILL)
-        if isinstance(error, FloatingPointError):  # Its advice is for those who write a script.
-            step = trainer.global_step + 1
-            message = f"The gradient is not finite at step {step}. Try a lower --lr."
-            raise ConfigError(message) from error
+    except FloatingPointError as error:  # Its advice is for those who write a script.
+        message = f"The gradient is not finite at step {trainer.global_step + 1}. Try a lower --lr."
+        raise ConfigError(message) from error
+    except SystemExit as ending:
+        if isinstance(ending.__context__, KeyboardInterrupt):  # Lightning has made it status 1.
+            raise KeyboardInterrupt from None
         raise
     if trainer.is_global_zero:
         print(f"The checkpoint is {folder.checkpoint(trainer.global_step)}", flush=True)
@@ -168,6 +174,8 @@ def _settings(args: Namespace, model: GPTModel, fingerprint: str) -> dict[str, A
 def _open_run(folder: RunFolder, settings: dict[str, Any], steps: int) -> int:
     """Return the number of steps that are already done."""
     folder.create()
+    if is_first():
+        folder.claim()
     saved_steps = folder.saved_steps()
     if saved_steps:
         folder.require_same(settings)
@@ -196,6 +204,9 @@ def _trainer(
         accelerator=layout.accelerator,
         num_nodes=layout.hosts,
         devices=layout.devices,
+        default_root_dir=args.out,
+        # A lone task of SLURM's starts its own ranks, which Lightning would leave to srun.
+        plugins=None if launched_shape() or layout.devices == 1 else LightningEnvironment(),
         precision=args.precision,
         max_steps=args.steps,
         max_epochs=-1,
@@ -217,7 +228,23 @@ def _saving(folder: RunFolder, every: int) -> list[Callback]:
     periodic = ModelCheckpoint(
         folder.checkpoints, "{step}", every_n_train_steps=every, enable_version_counter=False
     )
+    periodic.CHECKPOINT_NAME_LAST = "{step}"  # Under which SIGTERM saves.
     return [_StopOnDivergence(), _SaveLastStep(folder, every), periodic]
+
+
+class _RequireSharing(Callback):
+    """Once the ranks have met, each must see what rank 0 has put under `--out`."""
+
+    def __init__(self, folder: RunFolder, saved_steps: int) -> None:
+        self._folder, self._saved_steps = folder, saved_steps
+
+    def setup(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        agrees = trainer.strategy.broadcast(self._saved_steps) == self._saved_steps
+        if not trainer.strategy.reduce_boolean_decision(agrees and self._folder.is_begun()):
+            raise ConfigError(
+                f"--out {self._folder.root} is not the same folder on every host. Give one on a "
+                "filesystem that they all share."
+            )
 
 
 class _StopOnDivergence(Callback):

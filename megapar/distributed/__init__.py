@@ -1,8 +1,7 @@
 """Process groups and transports.
 
 Importing this package registers the `torch.distributed` backend "megapar": collectives over shared
-memory for the ranks of one host, and gloo for a group that spans several. It also registers
-"megapar_nccl", for GPUs.
+memory within a host, and gloo between hosts. It also registers "megapar_nccl", for GPUs.
 """
 
 from megapar.distributed import backend as _backend

@@ -1,4 +1,4 @@
-"""The "megapar" backend of torch.distributed: shared memory where a group can have it, or gloo."""
+"""The "megapar" backend of torch.distributed: shared memory within a host, gloo between hosts."""
 
 from datetime import timedelta
 from typing import Any
@@ -7,9 +7,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megapar._core import comm
-from megapar.distributed.gloo import GlooCommunicator
 from megapar.distributed.interface import Group, Tensors
-from megapar.distributed.rendezvous import connect, fresh_store
+from megapar.distributed.rendezvous import Hosts, fresh_store, meet
+from megapar.distributed.spanning import SpanningCommunicator
 from megapar.distributed.work import DONE, Futures, Work
 from megapar.errors import ConfigError
 
@@ -21,7 +21,7 @@ _MESSAGES = (comm.SEND, comm.RECV)
 
 
 class MegaparGroup(Group):
-    """A process group in host memory. Unless it `shares_memory`, it goes through gloo.
+    """A process group in host memory. If it `shares_memory`, it has no use for gloo.
 
     A GPU's tensors are copied there and back. That is slow, but ranks may then share one GPU.
     """
@@ -32,10 +32,13 @@ class MegaparGroup(Group):
         rank, size = options.group_rank, options.group_size
         super().__init__(options.store, rank, size)
         names = tuple(options.global_ranks_in_group or range(size))
-        store = fresh_store(options.store, size)
-        shared = connect(store, rank, names, options.timeout)
-        self.shares_memory = shared is not None
-        self._communicator = shared or GlooCommunicator(store, rank, size, options.timeout)
+        # The job's store may have ended with rank 0, which does not wait for a group of one.
+        store = fresh_store(options.store, size) if size > 1 else dist.HashStore()
+        met = meet(store, rank, names, options.timeout)
+        self.shares_memory = not isinstance(met, Hosts)
+        self._communicator = (
+            SpanningCommunicator(store, met, options.timeout) if isinstance(met, Hosts) else met
+        )
         self._timeout_s: float = options.timeout.total_seconds()
         self._futures = Futures(abandon=self._communicator.close)
 

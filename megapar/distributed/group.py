@@ -1,14 +1,16 @@
 """One process group, with the collectives that the rooms above need of it."""
 
+import zlib
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any, TypeVar, cast
+from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from megapar.distributed.nccl_backend import NcclGroup
+from megapar.facts import Facts, difference
 
 T = TypeVar("T")
 
@@ -21,18 +23,37 @@ class Group:
     """A process group. Every member must make each call; in a group of one they cost nothing."""
 
     def __init__(
-        self, ranks: Sequence[int], backend: str, timeout: timedelta, options: Any = None
+        self,
+        ranks: Sequence[int],
+        backend: str,
+        timeout: timedelta,
+        options: Any = None,
+        name: str | None = None,
     ) -> None:
         self.ranks, self._backend = list(ranks), backend
         self.size = len(self.ranks)
         self.index = self.ranks.index(dist.get_rank())
         self.raw = cast(
             dist.ProcessGroup,
-            dist.new_group(self.ranks, timeout, backend, options, use_local_synchronization=True),
+            dist.new_group(
+                self.ranks,
+                timeout,
+                backend,
+                options,
+                use_local_synchronization=True,
+                group_desc=name,
+            ),
         )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Group":
         return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "This model cannot be pickled, because it uses the job's process groups: it is divided "
+            "among ranks, or has a metric or a gather that needs them while it trains. Save a "
+            "checkpoint, or what strategy.full_state_dict() returns when all ranks call it."
+        )
 
     def all_reduce(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
         """Reduce `tensor` in place, and return it."""
@@ -130,6 +151,14 @@ class Group:
         bounds = torch.tensor([number, -number], device="cpu")
         highest, lowest = self.all_reduce(bounds, dist.ReduceOp.MAX).tolist()
         return bool(highest == -lowest)
+
+    def disagreement(self, subject: str, facts: Facts) -> str | None:
+        """Return to every member how some member's `facts` differ, if they do. For host groups."""
+        if self.agrees_on(zlib.crc32(repr(facts).encode())):
+            return None
+        first, rank = self.broadcast_object(facts), self.ranks[self.index]
+        found = self.all_gather_objects(difference(subject, first, facts, rank, self.ranks[0]))
+        return next(filter(None, found), f"The ranks disagree on the order of their {subject}.")
 
     def exchange(self, sent: Tensor, target: int, received: Tensor, source: int) -> list[dist.Work]:
         """Start a send and a receive as one: under NCCL, a send alone waits for its receive."""

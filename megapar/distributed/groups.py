@@ -228,7 +228,14 @@ class Groups:
         else:
             options = None  # It connects if it is ever used.
         with self._nccl.creating(names) as must_connect:
-            group = Group(members, backend, self.timeout, options)
+            group = Group(members, backend, self.timeout, options, _title(key))
             if must_connect:
                 group.all_reduce(torch.zeros(1, device=self.device))
         return group
+
+
+def _title(key: object) -> str:
+    """What messages call the group that is kept under `key`."""
+    while isinstance(key, tuple) and isinstance(key[0], str | tuple):
+        key = key[0]
+    return key if isinstance(key, str) else "tied weights"

@@ -10,7 +10,8 @@ import torch.distributed as dist
 
 from megapar.distributed.nccl_backend import NcclOptions
 from megapar.errors import ConfigError, suggestion
-from megapar.fields import FLAG, Rule, read_from, whole_number
+from megapar.fields import FLAG, Rule, whole_number
+from megapar.settings.files import read_from
 
 BACKENDS = ("nccl", "megapar_nccl")
 
@@ -51,7 +52,7 @@ class NcclSettings:
             return cls((), use_sharp)
         if not isinstance(path, str | os.PathLike):
             raise ConfigError(f"{argument}={path!r} must be None or the path of a YAML file.")
-        with read_from(os.path.expanduser(path), argument) as fields:
+        with read_from(path, argument) as fields:
             return cls(tuple((name, _checked(name, fields[name])) for name in fields), use_sharp)
 
     @property

@@ -11,8 +11,10 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
+from megapar import monitor
 from megapar.errors import CommError
 
 _POLL_S = 0.1
@@ -73,11 +75,13 @@ class Watchdog:
             elif time.monotonic() - watched.since > watched.timeout_s:
                 self._end(
                     f"{watched.what} has not finished after timeout={watched.timeout_s:g} s. One "
-                    "of those ranks has died, is stuck, or makes other calls than this one."
+                    "of those ranks has died, is stuck, or makes other calls than this one.",
+                    watched.what,
                 )
 
-    def _end(self, reason: str) -> None:
-        print(f"megapar: error: {reason}", file=sys.stderr, flush=True)
+    def _end(self, reason: str, waits: str = "") -> None:
+        say = partial(print, f"megapar: error: {reason}", file=sys.stderr, flush=True)
+        monitor.last_words(CommError(reason), say, waits)
         with suppress(RuntimeError):  # No thread can start while Python is ending.
             aborting = threading.Thread(target=self._abort, daemon=True)
             aborting.start()

@@ -11,16 +11,40 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-__all__ = ["DONE", "Futures", "Work"]
+__all__ = ["DONE", "Futures", "Lane", "Work"]
 
 _GROUP_TIMEOUT = timedelta(0)  # As torch spells it.
-
-_Jobs = queue.SimpleQueue[Callable[[], None] | None]
 
 
 class _Request(Protocol):
     def wait(self, timeout_s: float, /) -> None: ...
     def poll(self) -> bool: ...
+
+
+class Lane:
+    """A thread that runs jobs in order."""
+
+    def __init__(self, name: str) -> None:
+        self._jobs = queue.SimpleQueue[Callable[[], None] | None]()
+        self._thread = threading.Thread(target=self._serve, name=name, daemon=True)
+        self._thread.start()
+
+    def put(self, job: Callable[[], None]) -> None:
+        self._jobs.put(job)
+
+    def is_current(self) -> bool:
+        return self._thread is threading.current_thread()
+
+    def close(self) -> None:
+        """End the thread, after the jobs that it has."""
+        self._jobs.put(None)
+        if not self.is_current():
+            self._thread.join()
+
+    def _serve(self) -> None:
+        while job := self._jobs.get():
+            job()
+            del job  # It holds tensors.
 
 
 class Futures:
@@ -32,7 +56,7 @@ class Futures:
 
     def __init__(self, abandon: Callable[[], None]) -> None:
         self._abandon = abandon
-        self._lanes: dict[Hashable, tuple[_Jobs, threading.Thread]] = {}
+        self._lanes: dict[Hashable, Lane] = {}
 
     def of(self, work: dist.Work, lane: Hashable = None) -> torch.futures.Future[Any]:
         """Return a future of the work's result."""
@@ -49,12 +73,11 @@ class Futures:
         if not self._lanes:
             atexit.register(self.close)  # A thread that is inside torch at exit aborts the process.
         if lane not in self._lanes:
-            self._lanes[lane] = _start_lane()
-        jobs, thread = self._lanes[lane]
-        if lane is None and thread is threading.current_thread():
+            self._lanes[lane] = Lane("megapar-futures")
+        if lane is None and self._lanes[lane].is_current():
             complete()  # A callback is asking, and may go on to wait, as PowerSGD's do.
         else:
-            jobs.put(complete)
+            self._lanes[lane].put(complete)
         # To C++ callers such as DDP, an exception is only an error once a callback has raised it.
         return waited.then(lambda future: future.wait())
 
@@ -63,23 +86,8 @@ class Futures:
         self._abandon()
         atexit.unregister(self.close)
         lanes, self._lanes = self._lanes, {}
-        for jobs, thread in lanes.values():
-            jobs.put(None)
-            if thread is not threading.current_thread():
-                thread.join()
-
-
-def _start_lane() -> tuple[_Jobs, threading.Thread]:
-    jobs = _Jobs()
-
-    def serve() -> None:
-        while job := jobs.get():
-            job()
-            del job  # It holds tensors.
-
-    thread = threading.Thread(target=serve, name="megapar-futures", daemon=True)
-    thread.start()
-    return jobs, thread
+        for lane in lanes.values():
+            lane.close()
 
 
 class Work(dist.Work):

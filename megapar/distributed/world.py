@@ -3,6 +3,7 @@
 import atexit
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Protocol
 from weakref import WeakKeyDictionary
@@ -10,13 +11,24 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.distributed as dist
 
+from megapar import monitor
 from megapar.distributed.groups import Groups
+from megapar.distributed.meeting import Meeting, open_store
 from megapar.distributed.nccl import BACKENDS, USUAL_NCCL, NcclSettings
+from megapar.distributed.recorder import Recorder
 from megapar.errors import ConfigError, suggestion
+from megapar.facts import Facts, facts_of
 from megapar.topology import Topology
 
-# Groups cost shared memory or communicators, so trainers that follow each other share them.
-_made: WeakKeyDictionary[dist.ProcessGroup, dict[object, Groups]] = WeakKeyDictionary()
+
+@dataclass
+class _Job:
+    meeting: Meeting | None  # None in a job of one rank.
+    # Groups cost shared memory or communicators, so trainers that follow each other share them.
+    groups: dict[object, Groups] = field(default_factory=dict)
+
+
+_jobs: WeakKeyDictionary[dist.ProcessGroup, _Job] = WeakKeyDictionary()
 
 
 class Cluster(Protocol):
@@ -66,8 +78,9 @@ def join(
     timeout: timedelta,
     nccl: NcclSettings = USUAL_NCCL,
     store: dist.Store | None = None,
+    settings: Facts | None = None,
 ) -> Groups:
-    """Return this rank's groups for `topology`. All ranks must call."""
+    """Start a run, and return this rank's groups. All ranks must call, with equal `settings`."""
     size = topology.world_size
     _require_sends(topology, backend, device)
     if dist.is_initialized() and dist.get_world_size() == 1 < size:
@@ -77,13 +90,21 @@ def join(
     if dist.get_world_size() != size:
         raise ConfigError(
             f"This trainer has {size} ranks, but the process is already one of "
-            f"{dist.get_world_size()}. Give all trainers in a process the same devices and nodes."
+            f"{dist.get_world_size()}. Give all trainers in a process the same devices and nodes, "
+            "or first call torch.distributed.destroy_process_group() on every rank."
         )
     assert dist.group.WORLD is not None
-    made, key = _made.setdefault(dist.group.WORLD, {}), (topology, backend, device, timeout, nccl)
-    if key not in made:
-        made[key] = Groups(*key)
-    return made[key]
+    if dist.group.WORLD not in _jobs:  # The program has made it.
+        shared = dist.distributed_c10d._get_default_store()
+        _adopt(Meeting(shared, dist.get_rank(), size, timeout) if size > 1 else None)
+    job, key = _jobs[dist.group.WORLD], (topology, backend, device, timeout, nccl)
+    if job.meeting:  # Before any group is made: ranks that differ would make different ones.
+        monitor.enter(Recorder.of(device, timeout))
+        job.meeting.timeout = timeout
+        job.meeting.agree((settings or {}) | facts_of({"the device": device.type}))
+    if key not in job.groups:
+        job.groups[key] = Groups(*key)
+    return job.groups[key]
 
 
 def _require_sends(topology: Topology, backend: str, device: torch.device) -> None:
@@ -100,12 +121,26 @@ def _require_sends(topology: Topology, backend: str, device: torch.device) -> No
 
 def _start(cluster: Cluster, backend: str, timeout: timedelta, store: dist.Store | None) -> None:
     rank, size = cluster.global_rank(), cluster.world_size()
-    if size == 1 or store is not None:
-        dist.init_process_group(backend, None, timeout, size, rank, store=store or dist.HashStore())
-    else:
-        os.environ.update(MASTER_ADDR=cluster.main_address, MASTER_PORT=str(cluster.main_port))
-        dist.init_process_group(backend, None, timeout, size, rank)
+    meeting = None
+    monitor.stop()  # That of a job that is over.
+    if size > 1:
+        if store is None:
+            os.environ.update(MASTER_ADDR=cluster.main_address, MASTER_PORT=str(cluster.main_port))
+            store = open_store(cluster.main_address, cluster.main_port, rank, timeout)
+        meeting = Meeting(store, rank, size, timeout)
+        meeting.agree(facts_of({"process_group_backend": backend}))
+        store = dist.PrefixStore("default_pg", meeting.store)
+    dist.init_process_group(backend, None, timeout, size, rank, store=store or dist.HashStore())
     atexit.register(_leave)
+    _adopt(meeting)
+
+
+def _adopt(meeting: Meeting | None) -> None:
+    assert dist.group.WORLD is not None
+    monitor.stop()
+    if meeting and (links := meeting.link(os.environ.get("MASTER_ADDR"))):
+        monitor.start(links, dist.get_world_size())
+    _jobs[dist.group.WORLD] = _Job(meeting)
 
 
 def _leave() -> None:

@@ -10,6 +10,9 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from megapar import notices
 from megapar.errors import ConfigError, suggestion
+from megapar.facts import Facts, facts_of
+from megapar.fields import FLAG
+from megapar.options.layout import NAMES
 
 _AVERAGING = (StochasticWeightAveraging, WeightAveraging)
 
@@ -22,14 +25,54 @@ _RETIRED = {
 }
 
 
+# Arguments of the strategy that may differ between ranks, or that `Options` compares.
+_UNSHARED = (
+    *NAMES,
+    "parallel_devices",
+    "restore_config",
+    "megatron_log_level",
+    "replace_progress_bar",
+    "progress_interval",
+    "unknown",
+)
+# Attributes of the Trainer that decide which steps a rank takes, or what they do.
+_SHARED = (
+    "max_steps",
+    "min_steps",
+    "max_epochs",
+    "min_epochs",
+    "accumulate_grad_batches",
+    "gradient_clip_val",
+    "gradient_clip_algorithm",
+    "precision",
+    "limit_train_batches",
+    "limit_val_batches",
+    "limit_test_batches",
+    "limit_predict_batches",
+    "num_sanity_val_steps",
+    "val_check_interval",
+    "check_val_every_n_epoch",
+    "reload_dataloaders_every_n_epochs",
+)
+
+
+def facts_of_arguments(given: Mapping[str, Any]) -> Facts:
+    return facts_of({name: value for name, value in given.items() if name not in _UNSHARED})
+
+
+def facts_of_trainer(trainer: Trainer) -> Facts:
+    shared = {name: getattr(trainer, name) for name in _SHARED}
+    shared["the number of checkpoint callbacks"] = len(trainer.checkpoint_callbacks)
+    return {"the call": f"trainer.{trainer.state.fn and trainer.state.fn.value}"} | facts_of(shared)
+
+
 def check_arguments(strategy: type, given: Mapping[str, Any], unknown: Mapping[str, Any]) -> None:
     for name in unknown:
         if name not in _RETIRED:
             hint = suggestion(name, inspect.signature(strategy).parameters.keys() - {"unknown"})
             raise ConfigError(f"MegatronStrategy has no argument {name!r}.{hint}")
         notices.warn(f"{name} was retired from NeMo, and has no effect. {_RETIRED[name]}.")
-    if not isinstance(given["lazy_init"], bool):
-        raise ConfigError(f"lazy_init={given['lazy_init']!r} must be True or False.")
+    FLAG.check("lazy_init", given["lazy_init"])
 
 
 def check_trainer(trainer: Trainer, fitting: bool) -> None:

@@ -16,8 +16,10 @@ from megapar.distributed import world
 from megapar.distributed.groups import Groups
 from megapar.distributed.nccl import USUAL_NCCL
 from megapar.errors import ConfigError
+from megapar.facts import facts_of
 from megapar.lightning import internals
-from megapar.lightning.arguments import check_trainer
+from megapar.lightning.arguments import check_trainer, facts_of_arguments, facts_of_trainer
+from megapar.lightning.cluster import check_shape, has_address, require_address
 from megapar.lightning.feeder import Feeder
 from megapar.lightning.relay import ALREADY_REDUCED
 from megapar.lightning.run import Run, RunOptions
@@ -47,11 +49,13 @@ class BaseStrategy(DDPStrategy):
             setattr(self, name, given[name])
         self.lazy_init: bool = given["lazy_init"]
         self._options = RunOptions(layout.cuts, layout.micro_batch_size, layout.loss_weight)
+        self._facts = layout.facts() | facts_of_arguments(given)
         self._fed_by: Feeder | None = None
         self._joined: Groups | None = None
         self._latest: Run | None = None
         self._fit: Run | None = None  # Outlives its `fit`, for checkpoints saved afterwards.
         self._attached = ExitStack()
+        self._had_address = has_address()
 
     # What megapar adds.
 
@@ -79,13 +83,16 @@ class BaseStrategy(DDPStrategy):
     def set_world_ranks(self) -> None:
         super().set_world_ranks()
         # The Trainer's constructor gets here, so a mistake is reported before any rank is launched.
+        check_shape(self.cluster_environment, self.num_processes, self.num_nodes)
         self._topology()
         self._choose_backend()
 
     def setup_distributed(self) -> None:
+        if self.store is None:
+            require_address(self.cluster_environment, self.num_nodes, self._had_address)
         self.set_world_ranks()
-        assert self.cluster_environment is not None
-        backend = self._choose_backend()
+        assert self.cluster_environment is not None and self.lightning_module is not None
+        backend, trainer = self._choose_backend(), self.lightning_module.trainer
         self._process_group_backend = backend
         self._joined = world.join(
             self.cluster_environment,
@@ -95,9 +102,11 @@ class BaseStrategy(DDPStrategy):
             self._layout.timeout,
             self._nccl,
             self.store,
+            self._facts
+            | facts_of({name: getattr(self, name) for name in SIZES})
+            | facts_of_trainer(trainer),
         )
-        assert self.lightning_module is not None
-        trainer, seed = self.lightning_module.trainer, self.broadcast(torch.initial_seed())
+        seed = self.broadcast(torch.initial_seed())
         self._fed_by = Feeder(trainer, self._joined, seed, self._options.micro_batch_size)
         self._attached.enter_context(self._fed_by.attached())
 

@@ -15,6 +15,7 @@ from megapar.distributed import world
 from megapar.distributed.groups import Groups
 from megapar.errors import ConfigError
 from megapar.lightning import internals
+from megapar.lightning.cluster import check_shape, has_address, require_address
 from megapar.lightning.optim.settings import scaling_of
 from megapar.loop.piecemeal import Piecemeal
 from megapar.loop.precision import Precision
@@ -86,6 +87,8 @@ class FabricMegatronStrategy(DDPStrategy):
 
     def _configure_launcher(self) -> None:
         # Fabric's constructor gets here, so a mistake is reported before any rank is launched.
+        check_shape(self.cluster_environment, self.num_processes, self.num_nodes)
+        require_address(self.cluster_environment, self.num_nodes, has_address())
         topology_of(self._layout, self._layout.mode, self.world_size)
         self._choose_backend()
         if type(self.precision) not in _PLUGINS or self._checkpoint_io is not None:
@@ -107,7 +110,9 @@ class FabricMegatronStrategy(DDPStrategy):
         topology = topology_of(layout, layout.mode, self.world_size)
         backend = self._choose_backend()
         cluster = self.cluster_environment
-        groups = world.join(cluster, topology, backend, device, layout.timeout, layout.nccl)
+        groups = world.join(
+            cluster, topology, backend, device, layout.timeout, layout.nccl, None, layout.facts()
+        )
         precision = Precision(self.precision.precision)
         precision.scaling = scaling_of(self.precision, None)  # type: ignore[arg-type]
         self._process_group_backend = backend

@@ -10,6 +10,7 @@ from megapar import batches, rng
 from megapar.distributed.groups import Groups
 from megapar.errors import ConfigError
 from megapar.feed import Feed, Setting, feed
+from megapar.fields import divisors
 from megapar.lightning import internals
 
 
@@ -42,10 +43,9 @@ class Feeder:
         trainer, micro = self._trainer, self._micro_batch_size
         size = getattr(loader, "batch_size", None)
         if trainer.training and micro and isinstance(size, int) and size % micro:
-            fits = [n for n in range(1, size + 1) if size % n == 0]
             raise ConfigError(
                 f"micro_batch_size={micro} must divide the training loader's batch_size={size}, "
-                f"which is one replica's batch. Use one of {fits}."
+                f"which is one replica's batch. Use one of {divisors(size)}."
             )
         return feed(loader, self.setting())
 
@@ -60,6 +60,10 @@ class Feeder:
             epoch_is_over=lambda: internals.epoch_is_over(trainer),
             batch_is_unfinished=lambda: internals.batch_is_unfinished(trainer),
             untrack=internals.untrack_indices,
+            may_stop_early=not trainer.training
+            or trainer.max_steps != -1
+            or isinstance(trainer.limit_train_batches, int)
+            or trainer.limit_train_batches < 1,
         )
 
     @contextmanager

@@ -5,8 +5,9 @@ tests/test_lightning_internals.py fails, naming the function, when one of them c
 
 import os
 import re
+import signal
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from lightning.fabric.utilities.throughput import get_available_flops
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.overrides.distributed import _IndexBatchSamplerWrapper
-from lightning.pytorch.strategies.launchers import multiprocessing
+from lightning.pytorch.strategies.launchers import multiprocessing, subprocess_script
 from torch import Tensor
 from torch.optim import Optimizer
 from torchmetrics import Metric
@@ -88,6 +89,85 @@ def take_back_batch(checkpoint: Mapping[str, Any]) -> None:
     progress["is_last_batch"] = False
     for counts in (progress["total"], progress["current"]):
         counts["ready"] = counts["started"] = counts["processed"]
+
+
+def take_back_ends(checkpoint: Mapping[str, Any], trainer: Trainer) -> None:
+    """For a run that is stopped: have a validation start anew, and a cut epoch go on.
+
+    Lightning would do only the rest of the one, and counts the other as done at `max_steps`.
+    """
+    loop = checkpoint["loops"]["fit_loop"]
+    if trainer.validating:
+        progress = loop["epoch_loop.val_loop.batch_progress"]
+        progress.update(is_last_batch=False, current=dict.fromkeys(progress["current"], 0))
+    elif not epoch_is_over(trainer):
+        for counts in loop["epoch_progress"].values():
+            counts["processed"] = counts["completed"] = counts["started"] - 1
+
+
+def forget_broken_validation(trainer: Trainer) -> None:
+    """Lightning counts its batch for ever, and would repeat a validation on each later resume."""
+    total: Any = trainer.fit_loop.epoch_loop.val_loop.batch_progress.total
+    total.reset_on_restart()
+
+
+@contextmanager
+def signals_to(
+    trainer: Trainer, on_sigterm: Callable[..., None], on_requeue: Callable[..., None]
+) -> Iterator[None]:
+    """Replace Lightning's handlers, which start collectives at whatever point a rank has reached.
+
+    Its broadcast of rank 0's flag before each batch goes too, which waits for the device.
+    """
+    connector, loop = vars(trainer._signal_connector), vars(trainer.fit_loop.epoch_loop)
+    connector.update(_sigterm_notifier_fn=on_sigterm, _slurm_sigusr_handler_fn=on_requeue)
+    loop["_broadcast_sigterm_tensor"] = lambda: None
+    try:
+        yield
+    finally:
+        del connector["_sigterm_notifier_fn"], connector["_slurm_sigusr_handler_fn"]
+        del loop["_broadcast_sigterm_tensor"]
+
+
+@contextmanager
+def loops_within(
+    trainer: Trainer, context: Callable[[], AbstractContextManager[None]]
+) -> Iterator[None]:
+    """Have the run's loops run in `context`. No hook sees their exception before the launcher."""
+
+    def run() -> Any:
+        with context():
+            return type(trainer)._run_stage(trainer)
+
+    vars(trainer)["_run_stage"] = run
+    try:
+        yield
+    finally:
+        del vars(trainer)["_run_stage"]
+
+
+def announce_sigterm(trainer: Trainer) -> None:
+    """Set `trainer.received_sigterm`, as Lightning's handler would."""
+    trainer._signal_connector.received_sigterm = True
+
+
+def requeue(trainer: Trainer) -> None:
+    """Save `hpc_ckpt_*` and have SLURM requeue the job, as Lightning's handler would."""
+    connector: Any = trainer._signal_connector
+    environment = trainer._accelerator_connector.cluster_environment
+    number = getattr(environment, "requeue_signal", signal.SIGUSR1)
+    type(connector)._slurm_sigusr_handler_fn(connector, number, None)
+
+
+def save_last(callback: ModelCheckpoint, trainer: Trainer) -> str:
+    """Save everything as the callback's last checkpoint, whatever it is set to. Return the path."""
+    before = callback.save_last, callback.save_weights_only
+    callback.save_last, callback.save_weights_only = True, False
+    try:
+        callback._save_last_checkpoint(trainer, callback._monitor_candidates(trainer))
+    finally:
+        callback.save_last, callback.save_weights_only = before
+    return callback.last_model_path
 
 
 def before_optimizer_step(trainer: Trainer, optimizer: Optimizer) -> None:
@@ -171,6 +251,53 @@ def restore(trainer: Trainer, path: str) -> None:
     trainer._checkpoint_connector.restore(path)
 
 
+def mend_resumed_counts(trainer: Trainer) -> None:
+    """Call once the loops have their state, so that they go on as the saved run would have.
+
+    Under `max_steps`, Lightning resumes inside an epoch that is over, and ends it after one more
+    batch. And `ModelCheckpoint` would save this step again, with half of the next accumulated.
+    """
+    loop = trainer.fit_loop
+    epochs: Any = loop.epoch_progress.current
+    if epoch_is_over(trainer) and epochs.processed == epochs.started:
+        loop._restarting = loop.epoch_loop.restarting = False
+    for callback in trainer.checkpoint_callbacks:
+        if isinstance(callback, ModelCheckpoint) and callback._every_n_train_steps:
+            callback._last_global_step_saved = trainer.global_step
+
+
+def end_restarting(trainer: Trainer) -> None:
+    """For a resumed epoch that has work left. Lightning would not step its plateau schedulers."""
+    trainer.fit_loop._restarting = False
+
+
+def epochs_started(trainer: Trainer) -> int:
+    progress: Any = trainer.fit_loop.epoch_progress.total
+    return progress.started
+
+
+def epoch_awaits_plateau_step(trainer: Trainer) -> bool:
+    """Whether the epoch has had its last batch, and not yet its end."""
+    loop = trainer.fit_loop
+    is_open = epochs_started(trainer) > loop.epoch_progress.total.completed
+    has_last = epoch_is_over(trainer) and not batch_is_unfinished(trainer)
+    return is_open and has_last and not loop.restarting
+
+
+def is_averaged_over_training(trainer: Trainer, name: str) -> bool:
+    """Whether `callback_metrics` gets this epoch's value of `name` only at the epoch's end."""
+    logged = (each.meta for each in trainer.fit_loop.epoch_loop._results.values())
+    return any(each.on_epoch and name in (each.name, f"{each.name}_epoch") for each in logged)
+
+
+def epoch_has_metric(trainer: Trainer, name: str) -> bool:
+    """After an epoch's last batch: whether `callback_metrics` has this epoch's value of `name`."""
+    progress: Any = trainer.fit_loop.epoch_progress.total
+    is_validated = trainer.validating and not is_averaged_over_training(trainer, name)
+    has_come = is_validated or progress.processed == progress.started
+    return has_come and name in trainer.callback_metrics
+
+
 def is_requeue_checkpoint(path: str) -> bool:
     """Whether Lightning gave this name to the save after which it has SLURM end the job."""
     return os.path.basename(path).startswith("hpc_ckpt_")
@@ -225,6 +352,9 @@ def as_in_fabric_backward() -> Iterator[None]:
         yield
     finally:
         wrappers._in_fabric_backward = was
+
+
+ScriptLauncher = subprocess_script._SubprocessScriptLauncher
 
 
 class ProcessLauncher(multiprocessing._MultiProcessingLauncher):

@@ -16,6 +16,7 @@ from torch.nn import Module
 from torchmetrics import Metric
 
 from megapar import effects
+from megapar.distributed import ties
 from megapar.distributed.groups import Groups
 from megapar.engine import Outcome
 from megapar.errors import ConfigError
@@ -153,8 +154,10 @@ class Relay:
         unset = [m for m in modules if isinstance(m, Metric) and m.process_group is None]
         for metric in unset:
             metric.process_group = self._groups.dp.raw
+            ties.tie(metric, self._groups.dp)
         try:
             yield
         finally:
             for metric in unset:
                 metric.process_group = None
+                ties.untie(metric)

@@ -12,11 +12,12 @@ from lightning.pytorch.utilities import rank_zero_warn
 
 from megapar import rng
 from megapar.distributed.groups import Groups
-from megapar.engine import Batch, Engine, LossWeight
+from megapar.engine import Batch, Engine
 from megapar.lightning import internals
 from megapar.lightning.feeder import Feeder
 from megapar.lightning.relay import Relay
 from megapar.lightning.summary import summary
+from megapar.loss_weights import LossWeight
 from megapar.model import Cuts, ModelShare
 
 

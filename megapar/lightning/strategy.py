@@ -10,7 +10,6 @@ from lightning.fabric.plugins import CheckpointIO, ClusterEnvironment
 from lightning.pytorch.accelerators import Accelerator
 from lightning.pytorch.plugins import Precision
 
-from megapar.engine import LossWeight
 from megapar.lightning.arguments import check_arguments
 from megapar.lightning.checkpointing.resume import RestoreConfig
 from megapar.lightning.nemo.hooks import StepHooks
@@ -21,6 +20,7 @@ from megapar.lightning.nemo.sampling import SamplerHooks
 from megapar.lightning.nemo.timing import TimerHooks
 from megapar.lightning.sharding import InheritedHooks, refuse_torch_keywords
 from megapar.lightning.tracing import TraceHooks
+from megapar.loss_weights import LossWeight
 from megapar.schedule import Schedule
 
 __all__ = ["MegatronStrategy"]
@@ -31,7 +31,7 @@ class MegatronStrategy(
 ):
     """Tensor, pipeline and sharded data parallelism for an unmodified LightningModule.
 
-    The ranks that the two sizes leave over are data-parallel replicas. Positional arguments are
+    The ranks that the sizes leave over are data-parallel replicas. Positional arguments are
     NeMo's, in NeMo's order. docs/strategy.md has a table of all arguments.
 
     Args:
@@ -66,6 +66,8 @@ class MegatronStrategy(
         recompute_granularity: "full" or "selective", to make activations again in the backward pass
             and not keep them. The other `recompute_` arguments say which, as in Megatron.
         layerzero: A `LayerZeROConfig`, or the path of its YAML file.
+        check_replicas_every_n_steps: Steps between checks that all copies of each weight agree to
+            the last bit. By default there are none.
         trace: A file for a timeline of all ranks. Rank 0 also prints where their time goes.
         trace_steps: The optimizer steps of each `fit` to trace. By default `range(5, 8)`.
         process_group_backend: By default "megapar" on CPUs and "nccl" on GPUs.
@@ -142,6 +144,7 @@ class MegatronStrategy(
         recompute_num_layers: int | None = None,
         recompute_modules: Sequence[str] | None = None,
         layerzero: object = None,
+        check_replicas_every_n_steps: int | None = None,
         trace: str | os.PathLike[str] | None = None,
         trace_steps: range | None = None,
         process_group_backend: str | None = None,

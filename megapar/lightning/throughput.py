@@ -55,8 +55,7 @@ class Throughput(Callback):
         self.flops_per_token, self.peak_flops = flops_per_token, peak_flops
         self.count_tokens = count_tokens
         for name, rule in _RULES.items():
-            if not rule.holds(value := getattr(self, name)):
-                raise ConfigError(f"Throughput's {name}={value!r} must be {rule.words}.")
+            rule.check(f"Throughput's {name}", getattr(self, name))
         self._decoder: DecoderFlops | None = None
         self._peak: float | None = None
         self._step = 0

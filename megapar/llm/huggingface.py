@@ -10,7 +10,25 @@ from typing import Any
 from megapar.errors import ConfigError
 from megapar.llm.config import GPTConfig
 
-__all__ = ["config_of", "fields_of"]
+__all__ = ["KEYS", "config_of", "fields_of"]
+
+# What a `config.json` calls GPTConfig's fields, so that a message about one can give its line.
+KEYS = {
+    "num_layers": ("num_hidden_layers", "n_layer"),
+    "hidden_size": ("n_embd",),
+    "num_attention_heads": ("n_head",),
+    "ffn_hidden_size": ("intermediate_size", "n_inner"),
+    "num_query_groups": ("num_key_value_heads",),
+    "kv_channels": ("head_dim",),
+    "seq_length": ("max_position_embeddings", "n_positions"),
+    "hidden_dropout": ("resid_pdrop",),
+    "attention_dropout": ("attn_pdrop",),
+    "layernorm_epsilon": ("rms_norm_eps", "layer_norm_epsilon"),
+    "add_bias_linear": ("attention_bias",),
+    "rotary_base": ("rope_theta",),
+    "share_embeddings_and_output_weights": ("tie_word_embeddings",),
+    "init_method_std": ("initializer_range",),
+}
 
 _ACTIVATIONS = {
     "gelu": "gelu",

@@ -1,5 +1,6 @@
 """Any file as training data, one token to a byte. It is mapped, so its size does not matter."""
 
+import codecs
 import os
 import stat
 from collections.abc import Iterable
@@ -11,12 +12,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from megapar import notices
 from megapar.errors import ConfigError
 from megapar.llm.config import require_count
 
 __all__ = ["ByteTokenizer", "TextDataModule"]
 
 Sample = dict[str, Tensor]
+
+_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+_GZIP = b"\x1f\x8b"
 
 
 class ByteTokenizer:
@@ -109,10 +114,22 @@ def _file_size(path: str | os.PathLike[str]) -> int:
         if not stat.S_ISREG(status.st_mode):
             kind = "a folder" if stat.S_ISDIR(status.st_mode) else "a pipe or a device"
             raise ConfigError(f"The data file {path} is {kind}. Put the text in one regular file.")
-        with open(path, "rb"):
-            pass
+        with open(path, "rb") as file:
+            first_line = file.readline(1 << 16)
     except OSError as error:
         raise ConfigError(f"Cannot read the data file {path}: {error.strerror}.") from None
     if status.st_size == 0:
         raise ConfigError(f"The data file {path} is empty.")
+    if first_line.startswith(_MARKS) or first_line.endswith(b"\r\n"):
+        notices.warn(
+            f"The data file {path}, line 1, has a byte-order mark or a Windows line end. It is "
+            "taken byte for byte, so the model will learn its encoding. Save it as UTF-8 with "
+            "plain line ends, or make token files of it with `megapar data`."
+        )
+    elif first_line.startswith((_GZIP, b'{"')) or b"\0" in first_line or b"\r" in first_line:
+        notices.warn(
+            f"The data file {path}, line 1, is not plain text: it looks compressed, binary, like "
+            "JSON, or has other line ends. It is taken byte for byte, so the model will learn "
+            "that form. `megapar data` reads gzip, JSON Lines and other encodings."
+        )
     return status.st_size

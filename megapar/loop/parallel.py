@@ -1,7 +1,8 @@
 """`megapar.Parallel`: what the strategy does for a Trainer, as calls for a loop of one's own."""
 
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+import signal
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -16,7 +17,7 @@ from megapar.checkpoint import Pending
 from megapar.distributed.groups import Groups
 from megapar.engine import Batch, Engine, Outcome
 from megapar.errors import ConfigError
-from megapar.fields import NON_NEGATIVE, Rule, whole_number
+from megapar.fields import NON_NEGATIVE, whole_number
 from megapar.huggingface import export
 from megapar.huggingface.folder import SHARD_NBYTES
 from megapar.lazy import Recorder
@@ -28,6 +29,7 @@ from megapar.model import Cuts, ModelShare, deferring
 from megapar.optim.rules import rule_of
 from megapar.options import layerzero
 from megapar.options.layout import Options, for_device, topology_of
+from megapar.signals import STOPPED_STATUS, Request, handled
 from megapar.state import saving
 from megapar.tracing import Tracer
 
@@ -50,7 +52,7 @@ class Parallel:
         self, *, device: torch.device | str | None = None, precision: str = "32-true", **layout: Any
     ) -> None:
         options, chosen = Options.of(layout, "Parallel"), Precision(precision)
-        topology = topology_of(options, options.mode, job.Torchrun().world_size())
+        topology = topology_of(options, options.mode, job.Launched().world_size())
         groups = job.join(topology, options, device)
         self._start(options, chosen, groups)
 
@@ -141,7 +143,7 @@ class Parallel:
         `step` returns the loss, or a dict with it under "loss". So does this, on every rank, with
         scalars averaged over all microbatches and replicas, and other tensors joined.
         """
-        _check("accumulate", accumulate, whole_number(1))
+        whole_number(1).check("accumulate", accumulate)
         update, run = self._update, self._computing(step)
         with update.adding(), torch.enable_grad():
             outcome = self._engine.train(
@@ -192,7 +194,7 @@ class Parallel:
     def clip_grad_norm(self, max_norm: float) -> Tensor:
         """Scale the whole gradient to a 2-norm of at most `max_norm`. Return the norm it had."""
         if max_norm != torch.inf:
-            _check("max_norm", max_norm, NON_NEGATIVE)
+            NON_NEGATIVE.check("max_norm", max_norm)
         with self._update.reduced() as sharded:
             norm = sharded.norm().clone()
             if max_norm != torch.inf:
@@ -200,7 +202,7 @@ class Parallel:
         return norm
 
     def clip_grad_value(self, clip_value: float) -> None:
-        _check("clip_value", clip_value, NON_NEGATIVE)
+        NON_NEGATIVE.check("clip_value", clip_value)
         with self._update.reduced() as sharded:
             sharded.clip_by_value(clip_value)
 
@@ -213,6 +215,21 @@ class Parallel:
     def overflowed(self) -> bool:
         """Whether the latest gradient overflowed fp16, so that all ranks skip its update."""
         return self._update.overflowed
+
+    # Stopping.
+
+    @contextmanager
+    def deferring_sigterm(self) -> Iterator[Callable[[], bool]]:
+        """Put off SIGTERM: if any rank gets one, all exit when they leave this context.
+
+        It gives a function that tells if one has, to ask after `optimizer.step()`. All ranks get
+        the same answer, and asking costs nothing.
+        """
+        stop, ranks = self._engine.stop, self._groups.host_world
+        with handled(signal.SIGTERM, stop.handler(Request.STOP)):
+            yield lambda: bool(stop.agreed)
+            if stop.agree(ranks.highest):
+                raise SystemExit(STOPPED_STATUS)
 
     # Weights and checkpoints.
 
@@ -364,8 +381,3 @@ def _name_of(step: Step) -> str:
     function = getattr(step, "func", step)
     line = getattr(getattr(function, "__code__", None), "co_firstlineno", "")
     return f"{getattr(function, '__qualname__', type(function).__name__)}:{line}"
-
-
-def _check(name: str, value: Any, rule: Rule) -> None:
-    if not rule.holds(value):
-        raise ConfigError(f"{name}={value!r} must be {rule.words}.")

@@ -15,15 +15,26 @@ from megapar.nn.runners import Fusable
 
 _LLAMA = "transformers.models.llama.modeling_llama"
 
+_Forward = Callable[[Any, Tensor], Tensor]
 
+
+def _as_forward(function: _Forward) -> _Forward:
+    """A method is pickled by its name, so a layer that is unpickled gets its class's own."""
+    function.__name__ = "forward"
+    return function
+
+
+@_as_forward
 def _linear(layer: nn.Linear, input: Tensor) -> Tensor:
     return linear(input, layer.weight, layer.bias)
 
 
+@_as_forward
 def _conv1d(layer: Any, x: Tensor) -> Tensor:
     return linear(x, layer.weight, layer.bias, transposed=True)
 
 
+@_as_forward
 def _embedding(layer: nn.Embedding, input: Tensor) -> Tensor:
     if layer.max_norm is not None or layer.scale_grad_by_freq or layer.sparse:
         return nn.Embedding.forward(layer, input)
@@ -31,11 +42,13 @@ def _embedding(layer: nn.Embedding, input: Tensor) -> Tensor:
     return embedding(input, weight, padding and padding % len(weight))
 
 
+@_as_forward
 def _rms_norm(layer: nn.RMSNorm, x: Tensor) -> Tensor:
     y = rms_norm(x, layer.weight, layer.eps)
     return nn.RMSNorm.forward(layer, x) if y is None else y
 
 
+@_as_forward
 def _llama_norm(layer: Any, hidden_states: Tensor) -> Tensor:
     y = rms_norm(hidden_states, layer.weight, layer.variance_epsilon)
     return type(layer).forward(layer, hidden_states) if y is None else y
@@ -55,7 +68,7 @@ def _is_llama_norm(kind: type[nn.Module]) -> bool:
     )
 
 
-def _forward_for(layer: nn.Module) -> Callable[[Any, Tensor], Tensor] | None:
+def _forward_for(layer: nn.Module) -> _Forward | None:
     if "forward" in vars(layer):
         return None
     if type(layer).forward is nn.Linear.forward:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from torch import nn
 
 from megapar.errors import ConfigError
+from megapar.fields import divisors
 
 _COUNT = re.compile(
     r"(n|num|local)?_?((attention|attn|q|query|kv|key_value)_)?heads?(_kv)?|nh|num_query_groups"
@@ -52,10 +53,9 @@ class HeadCounts:
 
     def _check(self, heads: int, what: str) -> None:
         if heads % self._ranks:
-            fits = [n for n in range(1, heads + 1) if heads % n == 0]
             raise ConfigError(
                 f"tensor_model_parallel_size={self._ranks} must divide {what}, because each rank "
-                f"holds whole heads. Use one of {fits}."
+                f"holds whole heads. Use one of {divisors(heads)}."
             )
 
     def choices(self, on_any_rank: Callable[[bool], bool] = bool) -> list[list[_Size]]:

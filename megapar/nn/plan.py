@@ -91,9 +91,7 @@ def resolve(model: nn.Module, tp_plan: Mapping[str, str] | None) -> Plan:
             f"Pass a tp_plan that uses only {', '.join(STYLES)}."
         )
     for path, style in plan.items():
-        layer = modules.get(
-            f"{path}.base_layer", modules[path]
-        )  # Inside an adapter, if it has one.
+        layer = modules.get(f"{path}.base_layer", modules[path])  # Inside any adapter.
         if style == "rowwise" and isinstance(layer, nn.Embedding):
             plan[path] = "embedding_rowwise"
     return plan

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from megapar import positions
+from megapar import monitor, positions
 from megapar.distributed.group import Group
 
 
@@ -33,6 +33,7 @@ class Gathering:
             runs[self.group.index] = run.detach()
             work = self.group.all_gather(runs.view(-1), asynchronous=True)
 
+        @monitor.waiting("all_gather on group tp")
         def wait() -> Tensor:
             whole = self._whole
             if runs is not None and work is not None:

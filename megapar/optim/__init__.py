@@ -1,3 +1,1 @@
 """The distributed optimizer: flat buffers, their reduction, and a step on this rank's shard."""
-
-__all__: list[str] = []

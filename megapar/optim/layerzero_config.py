@@ -16,11 +16,12 @@ from megapar.fields import (
     Rule,
     check_names,
     check_values,
+    divisors,
     flags_of,
     one_of,
-    read_from,
     whole_number,
 )
+from megapar.settings.files import read_from
 
 _DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 _DTYPE_FIELDS = ("param_dtype", "reduce_dtype", "buffer_dtype")
@@ -106,7 +107,7 @@ class LayerZeROConfig:
         """Return how many of `replicas`, each of `tp` ranks, share one copy of the weights."""
         size = min(self.zero3_size, replicas * tp)
         if size % tp or replicas * tp % size:
-            fits = [n * tp for n in range(1, replicas + 1) if replicas % n == 0]
+            fits = [n * tp for n in divisors(replicas)]
             multiple = f" and be a multiple of tensor_model_parallel_size={tp}" * (tp > 1)
             raise ConfigError(
                 f"zero3_size={self.zero3_size} must divide the {replicas * tp} ranks of a pipeline "

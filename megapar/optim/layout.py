@@ -3,6 +3,7 @@
 from collections import defaultdict
 from contextlib import ExitStack
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
@@ -17,12 +18,13 @@ from megapar.optim.shard import Shard
 from megapar.placement import Placement
 from megapar.sharding.bucket import Bucket
 from megapar.sharding.units import Unit
+from megapar.signals import Stop
 
 
 class Layout:
     """The trainable `records` in buckets, of which `shards` are this rank's parts.
 
-    All ranks must make each call, in the order reduce, reclaim, publish.
+    All ranks must make each call, in the order reduce, mirror, reclaim, publish.
     """
 
     def __init__(self, share: ModelShare, records: list[Placement]) -> None:
@@ -67,10 +69,10 @@ class Layout:
         self._groups.world.all_reduce(rows)
         return rows[dp.index] + 0 * rows.sum(0)  # If one is not finite, all must know.
 
-    def reduce(self) -> None:
-        """Sum each gradient over all ranks that have a term of it, and agree on `sink.touched`."""
+    def reduce(self, stop: Stop) -> None:
+        """Sum each gradient over the ranks that have a term; agree on `sink.touched` and `stop`."""
         groups = self._groups
-        groups.host_world.all_reduce(torch.from_numpy(self.sink.touched), ReduceOp.MAX)
+        stop.agree(self._agree_on_touched)
         self._weights.synchronise()  # Of units that no pass has come to.
         self.sink.finish()
         if self._sharding.comm_hook is not None:
@@ -85,6 +87,12 @@ class Layout:
                 gradients.owned.mul_(groups.edp.size / groups.dp_cp.size)
         if self._bridge:
             self._bridge.exchange()
+
+    def mirror(self) -> None:
+        """Give the ranks that each compute a whole gradient the first one's rounding of it."""
+        mirrored = (each for each in self.sink.buckets if each.bucket.kind.is_mirrored)
+        for gradients in sorted(mirrored, key=lambda each: each.bucket.kind):
+            self._groups.tp.broadcast(gradients.owned)
 
     def compare_replicas(self) -> replicas.Comparison:
         """Start comparing the reduced gradients of what tensor parallelism does not split."""
@@ -118,6 +126,13 @@ class Layout:
         for shard in self.shards:
             shard.param, shard.grad = shard.param.new_empty(0), shard.grad.new_empty(0)
         self._weights.dissolve()
+
+    def _agree_on_touched(self, rider: int) -> int:
+        """Return the highest `rider` of any rank, which so needs no exchange of its own."""
+        flags = np.append(self.sink.touched, np.uint8(rider))
+        self._groups.host_world.all_reduce(torch.from_numpy(flags), ReduceOp.MAX)
+        self.sink.touched[:] = flags[:-1]
+        return int(flags[-1])
 
     def _lay_out(self) -> None:
         weights, trained = self._weights, set(self._held)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.distributed import Work
 
-from megapar import cuda
+from megapar import cuda, monitor
 from megapar.gradients import Sink
 from megapar.placement import Placement
 from megapar.sharding.bucket import Bucket
@@ -34,7 +34,7 @@ class GradientBucket:
         self.is_parked = False
         self.is_reduced = False  # For a resident one: in this step, or on its way.
         self.is_empty = is_transient  # For a transient one: `owned` has no term of this step yet.
-        self._sharding, self._sink = sharding, sink
+        self._sharding = sharding
         dtype, device = torch.promote_types(bucket.kept.dtype, torch.float32), bucket.kept.device
         self._wire = dtype if sharding.reduces_in_fp32 else bucket.kept.dtype
         self._whole = hollow(bucket.length, dtype, device)
@@ -157,6 +157,7 @@ class Reductions:
         while any(gradients in (None, flight.gradients) for flight in self._flights):
             self._advance(only_urgent=gradients is not None)
 
+    @monitor.waiting("the reduction of gradients on group dp")
     def _advance(self, only_urgent: bool) -> None:
         flights, self._flights = self._flights, []
         for flight in flights:

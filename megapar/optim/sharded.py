@@ -12,10 +12,13 @@ import torch
 from torch import Tensor
 
 from megapar.cuda import Flags
+from megapar.distributed.groups import Groups
 from megapar.errors import ConfigError
 from megapar.export import assemble
+from megapar.facts import facts_of
 from megapar.model import ModelShare
 from megapar.optim import kernels
+from megapar.optim.consistency import ReplicaCheck
 from megapar.optim.kernels import MASTER
 from megapar.optim.layout import Layout
 from megapar.optim.loss_scale import LossScale, Scaling
@@ -25,6 +28,7 @@ from megapar.optim.rules import SGD, rule_of
 from megapar.optim.shard import Segment, Shard
 from megapar.optim.verdict import Unsettled, not_finite
 from megapar.placement import Piece, Placement
+from megapar.signals import Stop
 
 _ONLY_FOR_FP16 = Scaling()
 
@@ -35,6 +39,7 @@ class ShardedOptimizer:
     ) -> None:
         self.optimizer, self.rule = optimizer, rule_of(optimizer)
         self._share, self._groups = share, share.groups
+        _require_same_settings(optimizer, share.groups)
         self._group_of = self._trainable()
         self.records = [record for record in share.table if record in self._group_of]
         self.layout = Layout(share, self.records)
@@ -43,6 +48,8 @@ class ShardedOptimizer:
         is_scaled = scaling.always or self.layout.has_fp16
         self.scaler = LossScale(scaling, self._groups.device) if is_scaled else None
         self.counts_zeros = False  # In the same pass as the norm.
+        self.stop = Stop()  # The ranks agree on it in `reduce`.
+        self.replica_check = ReplicaCheck(share)
         self._overflow: Flags | None = None  # Of the step that was reduced last.
         self._unsettled: Unsettled | None = None
         self._reductions = 0
@@ -96,8 +103,10 @@ class ShardedOptimizer:
         """Sum the gradients over all the ranks that have a term of them, and unscale them."""
         self.settle()
         self._check_parameters()
-        self.layout.reduce()
+        self.layout.reduce(self.stop)
+        self.replica_check.before_update(int(self.steps.max(initial=0)) + 1)
         self._compare_replicas()
+        self.layout.mirror()
         self._factor = self._norm = None
         divisor = self.loss_scale
         if self._count is not None:
@@ -368,3 +377,16 @@ class ShardedOptimizer:
                 "were laid out. Start a new fit, or train it from the start with lr=0."
             )
         self._group_of |= trainable
+
+
+def _require_same_settings(optimizer: torch.optim.Optimizer, groups: Groups) -> None:
+    """Each rank steps its own shard, so a learning rate that differs would go unnoticed."""
+    settings = {"the class": type(optimizer).__name__} | facts_of(
+        {
+            f"param_groups[{index}][{name!r}]": group[name]
+            for index, group in enumerate(optimizer.param_groups)
+            for name in sorted(optimizer.defaults.keys() & group.keys())
+        }
+    )
+    if found := groups.host_world.disagreement("optimizers", settings):
+        raise ConfigError(f"{found} Make the same optimizer on every rank.")

@@ -15,14 +15,15 @@ import torch.distributed as dist
 from megapar import notices
 from megapar.distributed.groups import Groups
 from megapar.distributed.nccl import BACKENDS, NcclSettings
-from megapar.engine import LossWeight
 from megapar.errors import ConfigError, suggestion
+from megapar.facts import Facts, facts_of
 from megapar.fields import FLAG, Rule
 from megapar.layers import Dealing
+from megapar.loss_weights import LossWeight
 from megapar.model import Cuts
 from megapar.nn.plan import check_styles
 from megapar.options.modes import Mode
-from megapar.pipeline.options import PipelineOptions, reconcile
+from megapar.pipeline.options import PipelineOptions, lies_in_a_v, reconcile
 from megapar.recompute import Recompute
 from megapar.schedule import Schedule
 from megapar.sequence.attention import CommTypes
@@ -78,6 +79,7 @@ _RULES = {
     "loss_weight": Rule(
         lambda value: value is None or callable(value), "a function from a batch to a number"
     ),
+    "check_replicas_every_n_steps": _COUNT.or_none(),
     "use_sharp": FLAG,
     "trace": Rule(
         lambda value: isinstance(value, str | os.PathLike | None), "a path like 'trace.json'"
@@ -142,6 +144,7 @@ class Options:
     fsdp: str | None = None
     layerzero: object = None
     num_distributed_optimizer_instances: int = 1
+    check_replicas_every_n_steps: int | None = None
 
     process_group_backend: str | None = None
     timeout: timedelta = timedelta(minutes=30)
@@ -167,7 +170,8 @@ class Options:
             recompute=recompute,
         )
         instances = self.num_distributed_optimizer_instances
-        self.mode = Mode.of(self.ddp, self.fsdp, self.layerzero, instances)
+        mode = Mode.of(self.ddp, self.fsdp, self.layerzero, instances)
+        self.mode = replace(mode, checks_replicas_every=self.check_replicas_every_n_steps)
         self.nccl = NcclSettings.read(self.nccl_communicator_config_path, self.use_sharp)
 
     @classmethod
@@ -177,6 +181,12 @@ class Options:
             if name not in NAMES:
                 raise ConfigError(f"{owner} has no argument {name!r}.{suggestion(name, NAMES)}")
         return cls(**given)
+
+    def facts(self) -> Facts:
+        """What all ranks must have alike. A path, or a rank's patience, may differ by host."""
+        given = {name: getattr(self, name) for name in NAMES}
+        del given["timeout"], given["nccl_communicator_config_path"]
+        return facts_of(given | {"layerzero": self.mode.layerzero, "trace": bool(self.trace)})
 
     def say_if_nccl_is_idle(self, groups: Groups) -> None:
         if {groups.backend, self.cuts.pipeline.backend}.isdisjoint(BACKENDS):
@@ -189,8 +199,7 @@ class Options:
 
     def _check(self) -> None:
         for name, rule in _RULES.items():
-            if not rule.holds(value := getattr(self, name)):
-                raise ConfigError(f"{name}={value!r} must be {rule.words}.")
+            rule.check(name, getattr(self, name))
         if self.moe_extended_tp and self.expert_tensor_parallel_size is not None:
             raise ConfigError(
                 "moe_extended_tp=True is the old way to ask for expert_tensor_parallel_size="
@@ -205,7 +214,12 @@ class Options:
     def _pipeline(self) -> PipelineOptions:
         given = vars(self)
         ranks = self.pipeline_model_parallel_size + self.encoder_pipeline_model_parallel_size
-        dealing = Dealing(ranks, **{name: given[name] for name in _DEALING})
+        # The counts of the first and last stage are checked here, and mean less in a V.
+        is_v = ranks > 1 and lies_in_a_v(
+            given["pipeline_schedule"], given["virtual_pipeline_model_parallel_size"]
+        )
+        sizes = {name: given[name] for name in _DEALING}
+        dealing = Dealing(ranks, **sizes, placement="v" if is_v else "loop")
         schedule, dealing = reconcile(given["pipeline_schedule"], dealing)
         options = PipelineOptions(
             blocks=given["pipeline_blocks"],

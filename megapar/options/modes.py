@@ -27,6 +27,7 @@ class Mode:
     ddp: DistributedDataParallelConfig
     is_torch_ddp: bool
     layerzero: LayerZeROConfig | None
+    checks_replicas_every: int | None = None
 
     @classmethod
     def of(cls, ddp: Any, fsdp: Any, layerzero: Any, instances: Any) -> Self:
@@ -66,6 +67,7 @@ class Mode:
             reduces_in_fp32=ddp.grad_reduce_in_fp32,
             averages=ddp.average_in_collective,
             checks_finite=ddp.check_for_nan_in_grad,
+            checks_replicas_every=self.checks_replicas_every,
             overlaps_reduce=ddp.overlap_grad_reduce and replicas > 1,
             overlaps_gather=gathers,
             aligns_gather=ddp.align_param_gather,

@@ -7,15 +7,14 @@ from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.graph import _engine_run_backward, get_gradient_edge
 
-from megapar import effects, rng
+from megapar import effects, monitor, rng
 from megapar.gradients import Pass, Sink
-from megapar.model import ModelShare
 from megapar.pipeline.link import Arrival, Link, Shape
-from megapar.pipeline.stage import WHOLE, Passage, Stage
-from megapar.pipeline.trees import map_leaves, tensors_in
+from megapar.pipeline.stage import WHOLE, Passage, Pipeline, Stage
+from megapar.trees import map_leaves, tensors_in
 
 
 class Result(NamedTuple):
@@ -45,30 +44,36 @@ Step = Callable[[Any], Result]
 
 
 class Worker:
-    """Runs the user's step as one of this rank's stages."""
+    """Runs the user's step as one of this rank's stages, within `forwarding(chunk, microbatch)`."""
 
-    def __init__(self, share: ModelShare) -> None:
-        self._share, self._pipeline = share, share.pipeline
-        self.stages = share.pipeline.stages if share.pipeline else [WHOLE]
-        self.own = share.pipeline.own if share.pipeline else [WHOLE]
+    def __init__(
+        self,
+        model: nn.Module,
+        pipeline: Pipeline | None,
+        device: torch.device,
+        forwarding: Callable[[int, int], AbstractContextManager[None]],
+    ) -> None:
+        self._pipeline, self._device, self._forwarding = pipeline, device, forwarding
+        self.stages = pipeline.stages if pipeline else [WHOLE]
+        self.own = pipeline.own if pipeline else [WHOLE]
         # Each stage runs the lines before the blocks again. Only one on a rank may leave a mark.
         self._marking = self.own[-1] if self.own[-1].is_last else self.own[0]
-        blocks = share.pipeline.blocks if share.pipeline else []
+        blocks = pipeline.blocks if pipeline else []
         inside = {module for block in blocks for module in block.modules()}
-        self._outside = [module for module in share.module.modules() if module not in inside]
+        self._outside = [module for module in model.modules() if module not in inside]
 
     def forward(self, passage: Passage, step: Step, microbatch: Any, seed: int) -> Any:
         """Return the step's `Result` on the last stage, and what to send on the others."""
-        rng.reseed(seed, self._share.groups.device)
+        rng.reseed(seed, self._device)
         muted = nullcontext() if passage.stage is self._marking else effects.muted(self._outside)
-        with muted, self._share.forwarding(passage.stage.chunk, passage.microbatch):
+        with muted, self._forwarding(passage.stage.chunk, passage.microbatch):
             if self._pipeline is None:
                 return step(microbatch)
             return self._pipeline.forward(passage, partial(step, microbatch))
 
     def sit_out(self, stage: Stage) -> None:
         """Do without a forward pass, but for what other replicas wait for in theirs."""
-        with self._share.forwarding(stage.chunk):
+        with self._forwarding(stage.chunk, 0):
             pass
 
     def backward(self, passage: Passage, roots: list[Any], gradients: list[Tensor]) -> None:
@@ -146,10 +151,12 @@ class Actions:
     def results(self) -> list[Result]:
         return [self._results[index] for index in range(len(self._results))]
 
+    @monitor.landmark("the receive for F{chunk}.{index}")
     def receive_forward(self, chunk: int, index: int, peer: int) -> None:
         key = self._own[chunk].number - 1, self._shapes[index]
         self._inputs[chunk, index] = self._link.expect(key, peer)
 
+    @monitor.landmark("action F{chunk}.{index}")
     def forward(self, chunk: int, index: int, peer: int) -> None:
         stage, received = self._own[chunk], self._inputs.pop((chunk, index), None)
         if type(received) is Arrival:
@@ -171,14 +178,17 @@ class Actions:
         else:
             self._outgoing = output
 
+    @monitor.landmark("the send after F{chunk}.{index}")
     def send_forward(self, chunk: int, index: int, peer: int) -> None:
         output, self._outgoing = self._outgoing, None
         self._link.send(output, (self._own[chunk].number, self._shapes[index]), peer)
 
+    @monitor.landmark("the receive for B{chunk}.{index}")
     def receive_backward(self, chunk: int, index: int, peer: int) -> None:
         shapes = self._returns[chunk, index].shapes
         self._gradients[chunk, index] = self._link.expect_tensors(shapes, peer)
 
+    @monitor.landmark("action B{chunk}.{index}")
     def backward(self, chunk: int, index: int, peer: int) -> None:
         assert self._backward is not None
         kept, gradients = (
@@ -201,10 +211,12 @@ class Actions:
             else:
                 self._outgoing = gradients
 
+    @monitor.landmark("the send after B{chunk}.{index}")
     def send_backward(self, chunk: int, index: int, peer: int) -> None:
         gradients, self._outgoing = self._outgoing, None
         self._link.send_tensors(gradients, peer)
 
+    @monitor.landmark("action W{chunk}.{index}")
     def weights(self, chunk: int, index: int, peer: int) -> None:
         assert self._backward is not None
         with self._measuring("W", chunk, index):

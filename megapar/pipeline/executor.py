@@ -8,12 +8,12 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from megapar import batches, rng
+from megapar.distributed.groups import Groups
 from megapar.gradients import Pass
-from megapar.model import ModelShare
 from megapar.operators import uncompiled
 from megapar.pipeline.actions import Actions, Backward, Meter, Result, Step, Worker, handed_over
 from megapar.pipeline.link import EarlierStageFailed, Link
-from megapar.pipeline.options import AUTO
+from megapar.pipeline.options import AUTO, PipelineOptions
 from megapar.pipeline.stage import Passage, Watcher
 from megapar.pipeline.tuner import Tuner
 from megapar.schedule import Schedule
@@ -38,10 +38,9 @@ class _Plan(NamedTuple):
 class Executor:
     """All ranks must make each call; those of one replica with the same microbatches and seeds."""
 
-    def __init__(self, share: ModelShare) -> None:
-        groups, options = share.groups, share.cuts.pipeline
+    def __init__(self, worker: Worker, groups: Groups, options: PipelineOptions) -> None:
         self._groups, self._options, self._rank = groups, options, groups.pp.index
-        self._worker = Worker(share)
+        self._worker = worker
         self.is_last = self._worker.own[-1].is_last
         own = options.schedule if isinstance(options.schedule, Schedule) else None
         self.wanted_microbatches = (

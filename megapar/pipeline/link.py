@@ -21,9 +21,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
+from megapar import monitor
 from megapar.distributed.group import Group
 from megapar.errors import ConfigError
-from megapar.pipeline.trees import map_leaves, tensors_in
+from megapar.trees import map_leaves, tensors_in
 
 _AS_EXPECTED, _FAILED = 0, -1
 
@@ -81,6 +82,9 @@ class Link:
         self._unposted: deque[Arrival] = deque()
         self._unread: defaultdict[int, deque[Arrival]] = defaultdict(deque)
         self._sends: deque[list[tuple[dist.Work, Tensor]]] = deque()
+        # A header is read when its output is needed, which is later than the schedule's proof has a
+        # receive posted. Across hosts its send lasts until then, so only `flush` may wait for it.
+        self._header_sends: deque[tuple[dist.Work, Tensor]] = deque()
         self._length = np.zeros(1, np.int64)
         self._header = torch.from_numpy(self._length)
         self._as_expected = torch.tensor([_AS_EXPECTED], device="cpu")
@@ -125,6 +129,7 @@ class Link:
             raise EarlierStageFailed
         return map_leaves(Shape, lambda x: next(tensors).requires_grad_(x.requires_grad), form.tree)
 
+    @monitor.waiting("recv from stage {arrival.peer} on group pp")
     def collect_tensors(self, arrival: Arrival) -> list[Tensor]:
         while arrival in self._unposted:
             self._post(self._unposted.popleft())
@@ -140,11 +145,15 @@ class Link:
         sends = self._sends
         while sends and (len(sends) > _MOST_SENDS or sends[0][-1][0].is_completed()):
             _wait(sends.popleft())
+        while self._header_sends and self._header_sends[0][0].is_completed():
+            self._header_sends.popleft()
 
     def flush(self) -> None:
         """End a run: wait for every send, and expect from now on the forms that it has shown."""
         while self._sends:
             _wait(self._sends.popleft())
+        while self._header_sends:
+            _wait([self._header_sends.popleft()])
         self._forms |= self._learnt
         self._learnt = {}
 
@@ -170,8 +179,9 @@ class Link:
     def _send(self, header: list[Tensor], tensors: Sequence[Tensor], peer: int) -> None:
         while self._unposted:
             self._post(self._unposted.popleft())
-        started = [(by.send([x], peer, 0), x) for by in self._header_routes(peer) for x in header]
-        routes = self._data_routes(peer)
+        for by in self._header_routes(peer):
+            self._header_sends.extend((by.send([x], peer, 0), x) for x in header)
+        routes, started = self._data_routes(peer), []
         for tensor in tensors if routes else ():
             packed = self._cast(tensor.detach(), self._on_wire(tensor.dtype)).contiguous()
             started += [(by.send([packed], peer, 0), packed) for by in routes]
@@ -192,6 +202,7 @@ class Link:
             buffer = self._buffer(shape)
             arrival.transfers.append((self._data.recv([buffer], arrival.peer, 0), buffer))
 
+    @monitor.waiting("recv from stage {last.peer} on group pp")
     def _read_headers(self, last: Arrival) -> None:
         """Read the header of `last`, and so those that its peer sent before."""
         while last.has_header:
@@ -210,6 +221,7 @@ class Link:
                 arrival.surprise = form, surprise
 
 
+@monitor.waiting("send on group pp")
 def _wait(transfers: list[tuple[dist.Work, Tensor]]) -> None:
     for work, _ in transfers:
         work.wait()

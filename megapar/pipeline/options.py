@@ -97,6 +97,13 @@ def _measurable(schedule: Schedule) -> Schedule:
     return Schedule.from_orders(orders)
 
 
+def lies_in_a_v(schedule: object, chunks: object) -> bool:
+    """Whether `pipeline_schedule` puts that many stages of each rank in a V."""
+    if isinstance(schedule, Schedule):
+        return chunks == 2 and schedule.placement == "v"
+    return chunks == 2 and schedule in (*_IN_A_V, AUTO)
+
+
 def reconcile(schedule: object, dealing: Dealing) -> tuple[str | Schedule, Dealing]:
     """Return `pipeline_schedule` with its default filled in, and `dealing` with its stages."""
     if schedule is None:

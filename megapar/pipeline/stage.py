@@ -27,7 +27,7 @@ from megapar.pipeline import hooks
 from megapar.pipeline.chain import Chain
 from megapar.pipeline.options import PipelineOptions
 from megapar.pipeline.standins import junk
-from megapar.pipeline.trees import map_leaves, tensors_in
+from megapar.trees import map_leaves, tensors_in
 
 NO_PIPELINE = "or use pipeline_model_parallel_size=1."
 _NO_ENCODER = "or do without encoder ranks and pipeline stages."

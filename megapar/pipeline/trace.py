@@ -17,8 +17,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from megapar.operators import SHAPE_ONLY, written_by
 from megapar.pipeline import hooks
 from megapar.pipeline.stage import Passage, Pipeline
-from megapar.pipeline.trees import map_leaves, nodes_behind, tensors_in
 from megapar.placement import Placement, Table
+from megapar.trees import map_leaves, nodes_behind, tensors_in
 
 
 class _Skipped(NamedTuple):
@@ -174,7 +174,9 @@ class Trace(TorchDispatchMode):
         nodes_behind(tensors_in(output), self._graph)
 
         def found() -> bool:
-            return any(x.grad_fn and x.grad_fn not in self._graph for x in self._made.values())
+            # An empty one has no value to lose. torch 2.11's `checkpoint` keeps its inputs by one.
+            made = (x for x in self._made.values() if x.numel())
+            return any(x.grad_fn and x.grad_fn not in self._graph for x in made)
 
         if found():
             gc.collect()  # A cycle of garbage may be all that holds it.

@@ -24,8 +24,8 @@ from megapar.errors import ConfigError
 from megapar.operators import uncompiled
 from megapar.pipeline.link import Link, Shape
 from megapar.pipeline.options import PipelineOptions
-from megapar.pipeline.trees import tensors_in
 from megapar.schedule import Schedule
+from megapar.trees import tensors_in
 
 _TIMED_BATCHES = 3
 _HOPS = 4

@@ -37,8 +37,7 @@ class Choices:
         for name, value in self.given.items():
             rule = one_of(*NAMED[name]) if name in NAMED else whole_number(1)
             rule = FLAG if name == "sequence_parallel" else rule
-            if not rule.holds(value):
-                raise ConfigError(f"{name}={value!r} must be {rule.words}.")
+            rule.check(name, value)
 
     @property
     def given(self) -> dict[str, Any]:

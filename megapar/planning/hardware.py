@@ -14,9 +14,9 @@ from megapar.fields import (
     flags_of,
     number,
     one_of,
-    read_from,
     whole_number,
 )
+from megapar.settings.files import read_from
 
 GIB = 1 << 30
 _FOLDER = Path(__file__).with_name("presets")

@@ -12,21 +12,20 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from megapar import notices
+from megapar import notices, system
 from megapar.errors import CommError, ConfigError
 from megapar.llm.config import require_count
 
 _TIMEOUT_S = 300
 _MOST_CPU_RANKS = 1024
 _SHARED_FIGURES = ("tflops", "memory_gb_s", "node_gb_s", "network_gb_s")
-_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def measured_fields(ranks: int) -> dict[str, Any]:
     import torch
 
     require_count("gpus", ranks)
-    cards, cores = torch.cuda.device_count(), len(os.sched_getaffinity(0))
+    cards, cores = torch.cuda.device_count(), len(system.usable_cores())
     if ranks > (most := cards or _MOST_CPU_RANKS):
         raise ConfigError(
             f"gpus={ranks} must be at most {most} on this machine, which has no network to "
@@ -35,7 +34,7 @@ def measured_fields(ranks: int) -> dict[str, Any]:
     at_once = min(ranks, cards or cores)
     fields = _probed(at_once, threads=max(1, cores // ranks))
     if not cards:
-        fields["memory_gib"] = _host_memory_nbytes() / ranks / (1 << 30)
+        fields["memory_gib"] = system.memory_nbytes() / ranks / (1 << 30)
         if fields["memory_gib"] <= fields["reserved_gib"]:
             raise ConfigError(
                 f"gpus={ranks} is more ranks than this machine's memory can start, at "
@@ -72,10 +71,3 @@ def _probed(ranks: int, threads: int) -> dict[str, Any]:
             log.seek(0)
             raise CommError(f"Measuring this machine failed:\n{log.read()[-2000:]}")
         return json.loads(Path(folder, "fields").read_text())
-
-
-def _host_memory_nbytes() -> int:
-    """A container's limit, if that is lower."""
-    limits = (Path(path).read_text().strip() for path in _LIMITS if os.access(path, os.R_OK))
-    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return min([installed, *(int(limit) for limit in limits if limit.isdecimal())])

@@ -26,10 +26,10 @@ class _Call(NamedTuple):
         return f"megapar.{self.name}(\n{''.join(lines)}{indent})"
 
     def make(self) -> Any:
-        import megapar
+        from megapar import lightning
 
         made = {n: v.make() if isinstance(v, _Call) else v for n, v in self.arguments.items()}
-        return getattr(megapar, self.name)(**made)
+        return getattr(lightning, self.name)(**made)
 
 
 def _text(value: object) -> str:

@@ -1,7 +1,6 @@
 """One rank of the measurement of this machine. The first leaves `Hardware`'s fields in a file."""
 
 import json
-import resource
 import statistics
 import sys
 import time
@@ -17,6 +16,7 @@ import torch.nn.functional as F
 from torch.distributed import ReduceOp
 
 import megapar.distributed  # noqa: F401  (It registers the backend.)
+from megapar import system
 from megapar.llm import GPTConfig, GPTModel
 from megapar.planning.hardware import GIB, Hardware
 
@@ -96,7 +96,7 @@ class _Probe:
         """The formulas of csrc/plan/parts.c, solved for their constants."""
         self.run_tiny()
         torch.optim.AdamW(self.tiny.parameters())  # It imports what any training does.
-        resident_gib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / GIB
+        resident_gib = system.peak_resident_nbytes() / GIB
         taken, side, ranks = self.seconds(), self.side, dist.get_world_size()
         long = taken["long"] / (6 * _DEPTH * side**3 / 2)
         short = taken["short"] / (6 * _DEPTH * _SHORT_SIDE * side**2)

@@ -51,8 +51,7 @@ def plan(
     """
     config = _checked(config)
     for name, value in {"gpus": gpus, "global_batch": global_batch, "top": top}.items():
-        if not (rule := whole_number(1)).holds(value):
-            raise ConfigError(f"{name}={value!r} must be {rule.words}.")
+        whole_number(1).check(name, value)
     gpus, global_batch = int(gpus), int(global_batch)
     if top > _core.MOST_ESTIMATES:
         raise ConfigError(f"top={top} must be at most {_core.MOST_ESTIMATES}.")

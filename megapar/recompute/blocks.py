@@ -75,10 +75,8 @@ class _Run:
 
     def _call(self, block: nn.Module, forward: _Forward, args: Any, kwargs: Any) -> Any:
         previous = None if block is self._blocks[0] else self._last
-        replay, offers = (
-            Replay(self._sites[block], forward, previous),
-            block is not self._blocks[-1],
-        )
+        replay = Replay(self._sites[block], forward, previous)
+        offers = block is not self._blocks[-1]
         self._last = None
         result = replay.record(args, kwargs, offers)
         self._last = replay if offers else None

@@ -19,11 +19,11 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.backends import cuda
-from torch.utils._pytree import tree_leaves
 
 from megapar import positions, rng
 from megapar.errors import ConfigError
 from megapar.recompute.snapshot import Kept, Snapshot, version_of
+from megapar.trees import tensors_in
 
 _call: ContextVar[Literal["first", "second"] | None] = ContextVar("recomputed call", default=None)
 
@@ -122,7 +122,7 @@ class Replay:
         self._surroundings = _Surroundings(next(devices, torch.device("cpu")))
         with _calling("first"), saved_tensors_hooks(self._pack, Saved.unpack), snapshot.watching():
             result = self._function(*args, **kwargs)
-        outputs = _tensors(result)
+        outputs = tensors_in(result)
         if snapshot.close(outputs):  # Otherwise this one call keeps its activations.
             for kept, _ in self._inherited:
                 kept.drop()
@@ -190,7 +190,7 @@ class Replay:
             saved_tensors_hooks(pack, lambda tensor: tensor),
             suppress(_Enough),
         ):
-            outputs = _tensors(self._function(*args, **kwargs))
+            outputs = tensors_in(self._function(*args, **kwargs))
         if waiting:
             raise self._differs()
         for kept, _ in self._inherited:
@@ -240,10 +240,6 @@ def _calling(which: Literal["first", "second"]) -> Iterator[None]:
         yield
     finally:
         _call.reset(token)
-
-
-def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
 def _kind(tensor: Tensor) -> tuple[Any, ...]:

@@ -14,7 +14,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -30,6 +30,7 @@ from megapar.placement import Placement, Table
 from megapar.positions import Share
 from megapar.sequence import arguments
 from megapar.sequence.attention import Context
+from megapar.sequence.companions import Companions
 from megapar.sequence.entries import Entries, Entry, mix_in
 from megapar.sequence.options import SequenceOptions
 
@@ -79,11 +80,10 @@ class Borders:
         self.ways: dict[str, Way] = {}  # By kind of step.
         self.complaint: str | None = None  # Found within a pass, which cannot stop all ranks.
         self.records = self._records_inside(table) if parallel else []
+        self.companions = Companions(self.by_context, groups.cp.size, self.settings, self._complain)
         self._way: Way | None = None
         self._watcher: Watcher | None = None
         self._shares: WeakKeyDictionary[Any, Share] = WeakKeyDictionary()  # By storage.
-        self.wholes: WeakSet[Any] = WeakSet()  # Storages of arguments that only look like a run.
-        self._doubt: str | None = None  # Of the block being entered, if such a one could do harm.
         self._splits = self._gathers = 0
         self._first = 0  # The place of `blocks` in their list.
         self._hand_over: Callable[[Any], None] | None = None  # To the decoder's ranks.
@@ -258,8 +258,8 @@ class Borders:
             if self.entries and share.tp:
                 region = self.entries.region
                 stack.callback(setattr, region, "sequence", region.sequence)
-                region.sequence = exchanges = Exchanges(share, share.tp, self.wholes)
-                doubt, self._doubt = self._doubt, None
+                region.sequence = exchanges = Exchanges(share, share.tp, self.companions.wholes)
+                doubt = self.companions.take_doubt()
                 yield
                 if doubt and exchanges.may_have_mistaken:
                     self._complain(doubt)
@@ -287,48 +287,7 @@ class Borders:
             if self._watcher:
                 self._watcher.given(path, x, hidden, share)
             return x
-        key, length = (path, x.dim()), share.length
-        if cut := self._way.cuts.get(key):
-            dim = next((dim for dim in cut.dims if x.size(dim) == length), None)
-            if dim is not None and cut.is_local:
-                return share.split(x, dim)
-            if dim is not None:
-                x = share.of_context(x, dim)
-            else:
-                self._complain(
-                    f"In the first batch, {arguments.describe(path)} of {self.name(index)} had a "
-                    f"value for each position, and was split. Now it has the shape "
-                    f"{list(x.shape)} for {length} positions. Cut it to length before the blocks."
-                )
-        elif self.by_context and _passes_for_a_share(x, hidden, share):
-            self._complain(
-                f"{self.name(index)} is given {arguments.describe(path)}, of shape "
-                f"{list(x.shape)}, which is by chance as long as a rank's share of {length} "
-                "positions. Attention to it would be taken for attention to them. Pad the "
-                f"sequence to a multiple of {2 * self._groups.cp.size}."
-            )
-        is_new = self.by_context and key not in self._way.cuts
-        if is_new and length in x.shape and not arguments.is_mask(x, length):
-            self._complain(
-                f"{self.name(index)} is given {arguments.describe(path)}, of shape "
-                f"{list(x.shape)}, which it was not in the first batch, where {self.settings} "
-                "learns what to split. Pass it in every batch."
-            )
-        if (
-            x.is_floating_point()
-            and x.layout == torch.strided
-            and arguments.is_run(x, hidden, share)
-        ):
-            self.wholes.add(x.untyped_storage())
-            # What is made of it would be gathered as copies, of which padding drops a part.
-            if share.tp and share.local_length > 1 and share.context_length % share.tp.size:
-                self._doubt = (
-                    f"{self.name(index)} is given {arguments.describe(path)}, by chance as "
-                    f"long as a rank's share of {length} positions, so the block's layers could "
-                    f"mistake it for one. Pad the sequence to a multiple of {share.tp.size}, or "
-                    "move the projections into an attention module."
-                )
-        return positions.used_in_terms(x, share.tp) if share.tp else x
+        return self.companions.cut(self.name(index), self._way.cuts, path, x, hidden, share)
 
     def _records_inside(self, table: Table) -> list[Placement]:
         inside = {module for block in self.blocks for module in block.modules()}
@@ -371,16 +330,6 @@ class _Bordered(nn.Module):
             return super().forward(*args, **kwargs)
         output = borders.run(index, crossing.share, super().forward, crossing.given)
         return borders.leave(index, crossing, output, is_outer=False)
-
-
-def _passes_for_a_share(x: Tensor, hidden: Tensor, share: Share) -> bool:
-    """Whether `x` may be another sequence, such as an encoder's, that attention would exchange.
-
-    Every rank's copy of its keys is then seen, which changes nothing unless padding hides some.
-    """
-    is_padded = share.cp is not None and share.length % (2 * share.cp.size) != 0
-    is_sequence = x.is_floating_point() and x.dim() == hidden.dim()
-    return is_padded and is_sequence and x.size(share.dim) == share.context_length
 
 
 def _call(forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:

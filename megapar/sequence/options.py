@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from megapar import notices
 from megapar.errors import ConfigError
+from megapar.fields import FLAG
 
 
 @dataclass(frozen=True)
@@ -12,10 +13,7 @@ class SequenceOptions:
     sequence_dim: int = 1
 
     def check(self, tensor_ranks: int, context_ranks: int) -> None:
-        if not isinstance(self.sequence_parallel, bool):
-            raise ConfigError(
-                f"sequence_parallel={self.sequence_parallel!r} must be True or False."
-            )
+        FLAG.check("sequence_parallel", self.sequence_parallel)
         if type(self.sequence_dim) is not int:
             raise ConfigError(
                 f"sequence_dim={self.sequence_dim!r} must be a whole number: the dimension that "

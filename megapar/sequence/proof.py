@@ -16,7 +16,7 @@ from torch import Tensor
 
 from megapar import notices
 from megapar.distributed.groups import Groups
-from megapar.errors import ConfigError
+from megapar.errors import ConfigError, first_step_complaint
 from megapar.sequence.arguments import Key, Outline
 from megapar.sequence.borders import Borders, Way
 from megapar.sequence.entries import Entry
@@ -169,9 +169,7 @@ class Proof:
 
     def _refuse(self, watch: Watch, error: Exception | None) -> None:
         complaint = self._borders.complaint or watch.complaint
-        if complaint is None and error is not None:
-            failure = f"The first step failed on rank {self._groups.rank} with {error!r}"
-            complaint = str(error) if isinstance(error, ConfigError) else failure
+        complaint = complaint or first_step_complaint(error, self._groups.rank)
         self._groups.refuse_together(complaint, error)
 
     def _first(self, objection: _Objection | None) -> _Objection | None:

@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
-from megapar.pipeline.trees import nodes_behind
 from megapar.sequence.borders import Borders
+from megapar.trees import nodes_behind
 
 
 class Terms:

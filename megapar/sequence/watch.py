@@ -1,9 +1,7 @@
 """What the split-against-whole probe sees of one forward pass.
 
-Fresh weights hide mistakes: a branch that starts at zero hides all of its own, and small weights
-give an attention that hardly looks at positions. So each block runs in fp32 on random inputs and
-random weights, of which one block's exist at a time. Of its output a few numbers for each position
-are kept.
+Each block runs in fp32 on random inputs and random weights, of which one block's exist at a time.
+Of its output a few numbers for each position are kept.
 """
 
 import gc
@@ -14,17 +12,18 @@ from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from megapar import rng
 from megapar.errors import ConfigError
 from megapar.operators import SHAPE_ONLY, written_by
-from megapar.pipeline.trees import tensors_in
 from megapar.positions import Share
 from megapar.sequence import arguments
 from megapar.sequence.borders import Borders
+from megapar.sequence.noise import has_storage, is_like, random_inputs, random_weights
 from megapar.sequence.terms import Terms
+from megapar.trees import tensors_in
 
 _aten = torch.ops.aten
 _SKETCH_WIDTH = 4
@@ -106,17 +105,17 @@ class Watch(TorchDispatchMode):
         block, hidden = self._borders.blocks[index], arguments.hidden_state(given)
         assert hidden is not None
         self._check_given(index, share, hidden, given)
-        wholes = self._borders.wholes
+        wholes = self._borders.companions.wholes
         with ExitStack() as stack:
             if self._seed is not None:
                 with self.looking_away():
                     noise = self._generator(hidden.device)
-                    stack.enter_context(_random_weights(block, noise))
-                    given = _random_inputs(given, hidden, share, noise, wholes)
+                    stack.enter_context(random_weights(block, noise))
+                    given = random_inputs(given, hidden, share, noise, wholes)
                 stack.enter_context(torch.autocast(hidden.device.type, enabled=False))
             stack.enter_context(self._steady)  # Again, so as to come before the attention's mode.
             inputs = arguments.tensors(given)
-            self._mark([x for x in inputs if _is_like(x, hidden, wholes)], index)
+            self._mark([x for x in inputs if is_like(x, hidden, wholes)], index)
             starts = [x.grad_fn for x in inputs]
             stack.callback(setattr, self, "_running", None)
             self._running, self.progress = (index, share), (index, 0)
@@ -216,11 +215,11 @@ class Watch(TorchDispatchMode):
 
     def _source(self, tensors: list[Tensor]) -> int | None:
         """Return the block whose share one of `tensors` comes from."""
-        found = (self._shares.get(x.untyped_storage()) for x in tensors if _has_storage(x))
+        found = (self._shares.get(x.untyped_storage()) for x in tensors if has_storage(x))
         return next((index for index in found if index is not None), None)
 
     def _mark(self, tensors: list[Tensor], index: int) -> None:
-        self._shares.update({x.untyped_storage(): index for x in tensors if _has_storage(x)})
+        self._shares.update({x.untyped_storage(): index for x in tensors if has_storage(x)})
 
     def _leaks(self, index: int) -> None:
         self.leak = self.leak or self._borders.name(index)
@@ -239,10 +238,6 @@ class Watch(TorchDispatchMode):
         self.complaint = self.complaint or complaint
 
 
-def _has_storage(x: Tensor) -> bool:
-    return x.layout == torch.strided
-
-
 def _is_checkpointed() -> bool:
     """Whether torch's checkpoint has been called within the running block."""
     frame = inspect.currentframe()
@@ -251,60 +246,3 @@ def _is_checkpointed() -> bool:
             return True
         frame = frame.f_back
     return False
-
-
-@contextmanager
-def _random_weights(block: nn.Module, noise: torch.Generator) -> Iterator[None]:
-    """Matrices that keep the size of what they multiply, and gains and biases of about a half."""
-    own = [
-        (module._parameters, name, weight)
-        for module in block.modules()
-        for name, weight in module._parameters.items()
-        if weight is not None and weight.is_floating_point()
-    ]
-    try:
-        for parameters, name, weight in own:
-            value = torch.empty(weight.shape, dtype=_precise(weight), device=noise.device)
-            if weight.dim() > 1:
-                value.normal_(std=max(1, weight.shape[-1]) ** -0.5, generator=noise)
-            else:
-                value.uniform_(0.25, 0.75, generator=noise)
-            parameters[name] = nn.Parameter(value, requires_grad=False)
-        yield
-    finally:
-        for parameters, name, weight in own:
-            parameters[name] = weight
-
-
-def _is_among(x: Tensor, storages: WeakSet[Any]) -> bool:
-    return _has_storage(x) and x.untyped_storage() in storages
-
-
-def _is_like(x: Tensor, hidden: Tensor, wholes: WeakSet[Any]) -> bool:
-    """Whether `x` has the positions of `hidden`, and not just as many."""
-    return x is hidden or (x.shape == hidden.shape and not _is_among(x, wholes))
-
-
-def _random_inputs(
-    given: Any, hidden: Tensor, share: Share, noise: torch.Generator, wholes: WeakSet[Any]
-) -> Any:
-    shape = list(hidden.shape)
-    shape[share.dim] = share.length
-
-    def change(_: arguments.Path, x: Tensor) -> Tensor:
-        if not x.is_floating_point():
-            return x
-        is_run = _is_like(x, hidden, wholes)
-        if is_run or x.shape == tuple(shape):
-            whole = torch.randn(shape, generator=noise, dtype=_precise(x), device=x.device)
-        else:
-            whole = x.to(_precise(x))
-        if _is_among(x, wholes):
-            wholes.add(whole.untyped_storage())
-        return share.split(whole, share.dim) if is_run else whole
-
-    return arguments.replaced(given, change)
-
-
-def _precise(x: Tensor) -> torch.dtype:
-    return torch.promote_types(x.dtype, torch.float32)

@@ -1,3 +1,1 @@
 """Weights in flat buckets that replicas share out, and gather as passes need them."""
-
-__all__: list[str] = []

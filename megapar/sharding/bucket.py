@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.distributed import Work
 
+from megapar import monitor
 from megapar._core import shard
 from megapar.distributed.groups import Groups
 from megapar.errors import ConfigError
@@ -41,11 +42,14 @@ class Kind(NamedTuple):
     partial_gradient: bool  # same parameters in this kind, and so cut its buckets alike.
     is_trained: bool
     is_expert: bool
+    is_mirrored: bool  # Each tensor-parallel rank has it whole, and they must not drift apart.
 
 
-def kind_of(record: Placement) -> Kind:
+def kind_of(record: Placement, mirrors: bool) -> Kind:
     dtype, is_trained = str(record.tensor.dtype), record.tensor.requires_grad
-    return Kind(dtype, record.stages, record.partial_gradient, is_trained, record.is_expert)
+    is_whole = not (record.cuts or record.partial_gradient or record.is_expert)
+    sums = record.stages, record.partial_gradient
+    return Kind(dtype, *sums, is_trained, record.is_expert, mirrors and is_whole)
 
 
 def lay_out(
@@ -63,9 +67,11 @@ def lay_out(
 def _lay_out(
     records: list[Placement], tiers: Tiers, sharding: Sharding, groups: Groups
 ) -> Iterator["Bucket"]:
-    kinds = sorted({kind_of(record) for record in records})
+    mirrors = sharding.checks_replicas_every is not None and groups.tp.size > 1
+    by_record = [kind_of(record, mirrors) for record in records]
+    kinds = sorted(set(by_record))
     numels = np.array([record.numel for record in records], np.int64)
-    numbers = np.array([kinds.index(kind_of(record)) for record in records], np.int64)
+    numbers = np.array([kinds.index(kind) for kind in by_record], np.int64)
     padded = sharding.bucket_multiple // _ALIGNMENT or 1
     shards = math.lcm(tiers.near.size * tiers.far.size, padded)
     offsets, rows = shard.layout(numels, numbers, shards, sharding.bucket_elements)
@@ -233,6 +239,7 @@ class Bucket:
         rows = zip(self.records, self._parameters, expected, self._versions, strict=True)
         return [r for r, p, x, v in rows if p._version != v or p.data_ptr() != x.data_ptr()]
 
+    @monitor.waiting("all_gather of weights on group dp")
     def _finish(self) -> None:
         if self._pending is not None:
             pending, self._pending = self._pending, None

@@ -4,7 +4,6 @@ Autograd keeps views of a weight from the forward pass for the backward one. The
 because the storage is the same object, though it has no memory in between.
 """
 
-import ctypes
 from collections import deque
 
 import torch
@@ -17,12 +16,6 @@ def hollow(length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Return a flat tensor to take views of, and then maybe to leave without memory."""
     with torch.inference_mode(False):
         return torch.empty(length, dtype=dtype, device=device)
-
-
-def trim_heap() -> None:
-    """Return freed host memory to the system. glibc keeps it if anything newer lies above it."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
 
 
 class Lender:

@@ -48,6 +48,7 @@ class Sharding:
     rounding: torch.dtype | None = None  # Of one microbatch's gradient.
     averages: bool = False
     checks_finite: bool = False
+    checks_replicas_every: int | None = None  # Steps.
     offloads: bool = False
     comm_hook: Any = None  # A `CommHook`, which averages dense buckets in place of an all-reduce.
     diverges: bool = False  # Replicas may have different gradients and weights. The first's count.

@@ -10,11 +10,11 @@ from torch.utils.hooks import RemovableHandle
 from megapar.distributed.groups import Groups
 from megapar.placement import Placement, Table
 from megapar.sharding.bucket import Bucket, lay_out
-from megapar.sharding.memory import trim_heap
 from megapar.sharding.settings import Sharding, Tiers
 from megapar.sharding.units import find_units
 from megapar.sharding.walker import Walker
 from megapar.sharding.window import guard
+from megapar.system import trim_heap
 
 _WORTH_TRIMMING_NBYTES = 4 << 20
 

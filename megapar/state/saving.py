@@ -31,6 +31,7 @@ def packed(
     common, is_excluded = dict(contents), exclusion_of(engine.share.module)
     entries = {name: each for name, each in contents["state_dict"].items() if not is_excluded(name)}
     _warn_of_late_weights(engine.share)
+    engine.check_before_saving()
     ours = {name: entry for name, entry in entries.items() if isinstance(entry, Shards)}
     common["state_dict"] = {name: entry for name, entry in entries.items() if name not in ours}
     if replaced := [name for name in common["state_dict"] if name in engine.share.table.named]:

@@ -11,8 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from megapar.nn import MoEConfig, MoELayer
-from tests.support import models
-from tests.support.training import History
+from tests.support import models, training
 
 EXPERTS, MICRO_BATCH = 4, 2
 
@@ -37,7 +36,7 @@ class PlainMoE(nn.Module):
         c, x = self.config, hidden.flatten(0, -2)
         logits = x @ self.router.weight.T
         weights, chosen = self.route(logits)
-        self.counts = self.counts + chosen.sum(0)
+        self.counts = self.counts + chosen.sum(0) * self.training
         self.losses = self.auxiliary(logits, chosen, len(hidden))
         if c.moe_expert_capacity_factor:
             even = len(x) * c.moe_router_topk / c.num_moe_experts
@@ -106,37 +105,39 @@ def make_plain(model):
     return [layer for layer in model.modules() if isinstance(layer, PlainMoE)]
 
 
-def reference(model, batches, clip=None, accumulate=1, size=MICRO_BATCH):
-    """Like `training.reference`, in microbatches that weigh their counted labels."""
-    layers, optimizer, history = make_plain(model), model.configure_optimizers(), History()
-    model.log = lambda *args, **kwargs: None
-    for number, batch in enumerate(batches, 1):
+def microbatches(batch, size=MICRO_BATCH):
+    """Yield each one that counts any labels, with its share of them."""
+    for start in range(0, len(batch["labels"]), size):
+        microbatch = {key: rows[start : start + size] for key, rows in batch.items()}
+        if (weight := models.counted_labels(microbatch) / models.counted_labels(batch)) > 0:
+            yield microbatch, weight
+
+
+def reference(model, batches, size=MICRO_BATCH, after_step=lambda: None, **arguments):
+    """`training.reference`, in microbatches that weigh their counted labels."""
+    layers, step, auxiliary = make_plain(model), model.training_step, defaultdict(list)
+
+    def in_microbatches(batch, index):
         total, logged = 0, defaultdict(float)
-        for start in range(0, len(batch["labels"]), size):
-            microbatch = {key: rows[start : start + size] for key, rows in batch.items()}
-            if not (weight := models.counted_labels(microbatch) / models.counted_labels(batch)) > 0:
-                continue
-            loss = model.training_step(microbatch, number - 1)
+        for microbatch, weight in microbatches(batch, size):
+            total = total + weight * step(microbatch, index)
             terms = [(name, *each) for layer in layers for name, each in layer.losses.items()]
-            (weight * (loss + sum(c * term for _, c, term in terms)) / accumulate).backward()
-            total += (weight * loss).item()
-            for name, _, term in terms:
-                logged[name] += (weight * term).item() / sum(name == other for other, *_ in terms)
-        history.losses.append(total)
+            for name, coefficient, term in terms:  # They reach the gradient, and not the loss.
+                total = total + weight * coefficient * (term - term.detach())
+                reached = sum(name == other and each.requires_grad for other, _, each in terms)
+                logged[name] += (weight * term).item() / reached if term.requires_grad else 0
         for name, value in logged.items():
-            history.auxiliary.setdefault(name, []).append(value)
-        if number % accumulate and number < len(batches):
-            continue
-        gradients = {n: p.grad.clone() for n, p in model.named_parameters() if p.grad is not None}
-        history.gradients.append(gradients)
-        history.norms.append(float(torch.nn.utils.get_total_norm(gradients.values())))
-        if clip:
-            torch.nn.utils.clip_grad_norm_(model.parameters(), clip)
-        optimizer.step()
-        optimizer.zero_grad()
+            auxiliary[name].append(value)
+        return total
+
+    def end_step():
         for layer in layers:
             layer.end_step()
-    history.weights = dict(model.state_dict())
+        after_step()
+
+    model.training_step = in_microbatches
+    history = training.reference(model, batches, after_step=end_step, **arguments)
+    history.auxiliary = dict(auxiliary)
     return history
 
 
@@ -162,16 +163,16 @@ ROUTINGS = [
 ]
 
 
-def config(**fields):
+def config(width=models.WIDTH, **fields):
     defaults = {"num_moe_experts": EXPERTS, "moe_ffn_hidden_size": 12, "init_method_std": 0.3}
-    return MoEConfig(models.WIDTH, **defaults | fields)
+    return MoEConfig(width, **defaults | fields)
 
 
 class Block(models.Block):
-    def __init__(self, routing):
-        super().__init__()
+    def __init__(self, routing, width=models.WIDTH):
+        super().__init__(width=width)
         del self.up, self.down
-        self.moe = MoELayer(config(**routing))
+        self.moe = MoELayer(config(width, **routing))
 
     def forward(self, x):
         h = self.norm1(x)

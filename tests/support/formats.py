@@ -3,20 +3,12 @@
 import warnings
 
 import numpy as np
-import pytest
 import torch
 
 from megapar import checkpoint
-from tests.support.shared import VECTORS
 
 SHARDED = ["torch_dist", "zarr", "fsdp_dtensor"]
 MEGATRON = ["ckpt_torch_dist", "ckpt_torch_dist_v013", "ckpt_zarr"]
-
-
-def vector(name):
-    if not (VECTORS / name).exists():
-        pytest.skip(f"the reference data ../shared/vectors/{name} is not here")
-    return VECTORS / name
 
 
 def assorted():

@@ -9,40 +9,45 @@ import traceback
 from datetime import timedelta
 from multiprocessing.connection import wait
 
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["tests.support.preload"])
+context = multiprocessing.get_context("forkserver")
+context.set_forkserver_preload(["tests.support.preload"])
 
 
 class RankError(Exception):
     """A rank raised, died or did not finish. The message has its traceback."""
 
 
-def launch(world_size, function, *args, backend=None, timeout_s=120, **kwargs):
+def launch(world_size, function, *args, backend=None, timeout_s=120, prepare=None, **kwargs):
     """Return what the module-level `function(*args, **kwargs)` returns on each rank.
 
     The ranks get torchrun's variables. With `backend`, the default process group is ready too.
+    Before that, each calls `prepare(rank)`.
     """
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
+    port = free_port()
     processes, pending = [], {}
     try:
         for rank in range(world_size):
-            ours, theirs = _context.Pipe()
-            setting = (rank, world_size, port, backend, timeout_s)
-            process = _context.Process(target=_main, args=(theirs, setting, function, args, kwargs))
+            ours, theirs = context.Pipe()
+            setting = (rank, world_size, port, backend, timeout_s, prepare)
+            process = context.Process(target=_main, args=(theirs, setting, function, args, kwargs))
             process.start()
             theirs.close()
             processes.append(process)
             pending[ours] = rank
-        return _collect(pending, time.monotonic() + timeout_s)
+        return collect(pending, time.monotonic() + timeout_s)
     finally:
         for process in processes:
             process.kill()
             process.join()
 
 
-def _collect(pending, deadline):
+def free_port():
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        return free.getsockname()[1]
+
+
+def collect(pending, deadline):
     results = [None] * len(pending)
     finished = []  # Kept open: a rank stays alive, for its peers' sake, until its pipe closes.
     while pending:
@@ -61,10 +66,10 @@ def _collect(pending, deadline):
     return results
 
 
-def _main(pipe, setting, function, args, kwargs):
+def become(rank, world_size, port):
+    """Give this process what torchrun gives a rank."""
     import torch
 
-    rank, world_size, port, backend, timeout_s = setting
     os.environ.update(
         MASTER_ADDR="127.0.0.1",
         MASTER_PORT=str(port),
@@ -79,7 +84,16 @@ def _main(pipe, setting, function, args, kwargs):
     torch.set_num_threads(1)
     # As in a user's script. A loader's worker would otherwise import torch anew, in a new server.
     multiprocessing.set_start_method("fork", force=True)
+
+
+def _main(pipe, setting, function, args, kwargs):
+    import torch
+
+    rank, world_size, port, backend, timeout_s, prepare = setting
+    become(rank, world_size, port)
     try:
+        if prepare:
+            prepare(rank)
         if backend:
             torch.distributed.init_process_group(backend, timeout=timedelta(seconds=timeout_s))
         reply = pickle.dumps((True, function(*args, **kwargs)))

@@ -9,7 +9,11 @@ VECTORS = Path(__file__).resolve().parents[3] / "shared" / "vectors"
 FIXTURES = Path(__file__).resolve().parents[1] / "fixtures"
 
 
-def vectors(name):
+def vector(name):
     if not (VECTORS / name).exists():
         pytest.skip(f"the reference data ../shared/vectors/{name} is not here")
-    return json.loads((VECTORS / name).read_text())
+    return VECTORS / name
+
+
+def vectors(name):
+    return json.loads(vector(name).read_text())

@@ -119,14 +119,16 @@ def batches_of(rows, size):
     return [default_collate(rows[start : start + size]) for start in range(0, len(rows), size)]
 
 
-def reference(model, batches, clip=None, accumulate=1, clip_by_value=None):
+def reference(
+    model, batches, clip=None, accumulate=1, clip_by_value=None, epochs=1, after_step=lambda: None
+):
     """Train on whole batches in one process, with nothing but PyTorch."""
     configured, history = model.configure_optimizers(), History()
     scheduler = None
     if isinstance(configured, dict):
         configured, scheduler = configured["optimizer"], configured["lr_scheduler"]["scheduler"]
     model.log = lambda *args, **kwargs: None
-    for number, batch in enumerate(batches, 1):
+    for number, batch in epochs * list(enumerate(batches, 1)):
         loss = model.training_step(batch, number - 1)
         (loss / accumulate).backward()
         history.losses.append(loss.item())
@@ -143,6 +145,7 @@ def reference(model, batches, clip=None, accumulate=1, clip_by_value=None):
         configured.zero_grad()
         if scheduler:
             scheduler.step()
+        after_step()
     history.weights = dict(model.state_dict())
     return history
 

@@ -14,11 +14,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from megapar.checkpoint._chunks import DTYPES
+from megapar.checkpoint._chunks import DTYPES, row_major
 from megapar.checkpoint._format import Dims
-from megapar.checkpoint._sharded import DTYPE_NAMES, TORCH_DTYPES
+from megapar.checkpoint._tensors import DTYPE_NAMES, TORCH_DTYPES
 from megapar.checkpoint.formats.archive import LOCAL_HEADER, STORAGE_CLASSES
-from megapar.checkpoint.formats.framed import row_major
 
 _ALIGNMENT = 64  # Of each record's bytes, for torch.load(mmap=True).
 _EXTRA_HEADER = struct.Struct("<2sH")

@@ -4,7 +4,6 @@ Finding a chunk's bytes can mean parsing its own framing, and a checksum covers 
 both are put off until a read touches that chunk, and each is then done once.
 """
 
-import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -37,10 +36,6 @@ class Entry(NamedTuple):
 
 def one_chunk(dtype: str, shape: Dims, located: Located) -> Entry:
     return Entry(dtype, shape, [((0,) * len(shape), shape, located)] if all(shape) else [])
-
-
-def row_major(shape: Dims) -> Dims:
-    return tuple(math.prod(max(n, 1) for n in shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 class FramedSource(ChunkSource):

@@ -10,12 +10,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from megapar.checkpoint._chunks import DTYPES
+from megapar.checkpoint._chunks import DTYPES, row_major
 from megapar.checkpoint._errors import explained
 from megapar.checkpoint._format import Format, Source
 from megapar.checkpoint.formats import files, plain
 from megapar.checkpoint.formats.files import Span
-from megapar.checkpoint.formats.framed import Entry, FramedSource, Located, one_chunk, row_major
+from megapar.checkpoint.formats.framed import Entry, FramedSource, Located, one_chunk
 from megapar.checkpoint.formats.views import TRANSFORMERS
 from megapar.errors import CheckpointError
 

@@ -9,14 +9,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from megapar.checkpoint._chunks import write_files
+from megapar.checkpoint._chunks import row_major, write_files
 from megapar.checkpoint._format import Dims, LazyTensor, Share, Source, Stored
 from megapar.checkpoint._native import deal
 from megapar.checkpoint.formats import archive, dcp_metadata, files, megatron_folder
 from megapar.checkpoint.formats.archive import StoredTensor
 from megapar.checkpoint.formats.dcp_metadata import Blob, Listing, Nesting
 from megapar.checkpoint.formats.files import Span
-from megapar.checkpoint.formats.framed import FramedSource, Located, row_major
+from megapar.checkpoint.formats.framed import FramedSource, Located
 from megapar.checkpoint.formats.megatron_folder import COMMON, MARKER
 from megapar.errors import CheckpointError
 

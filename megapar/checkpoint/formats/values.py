@@ -13,7 +13,7 @@ import torch
 
 from megapar.checkpoint._chunks import DTYPES
 from megapar.checkpoint._errors import explained
-from megapar.checkpoint._sharded import TORCH_DTYPES
+from megapar.checkpoint._tensors import TORCH_DTYPES
 from megapar.checkpoint.formats import files, pickles
 from megapar.checkpoint.formats.archive import StoredTensor
 from megapar.checkpoint.formats.pickles import Instance, Name

@@ -13,12 +13,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from megapar.checkpoint import _context
-from megapar.checkpoint._chunks import DTYPES, write_files
+from megapar.checkpoint._chunks import DTYPES, row_major, write_files
 from megapar.checkpoint._errors import explained
 from megapar.checkpoint._format import Dims, Share, Source, Stored
 from megapar.checkpoint.formats import files, megatron_folder, zarr_cells
 from megapar.checkpoint.formats.files import Span
-from megapar.checkpoint.formats.framed import Entry, FramedSource, Located, row_major
+from megapar.checkpoint.formats.framed import Entry, FramedSource, Located
 from megapar.checkpoint.formats.megatron_folder import COMMON, MARKER
 from megapar.errors import CheckpointError
 

@@ -19,10 +19,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from megapar.checkpoint._chunks import DTYPES, write_files
+from megapar.checkpoint._chunks import DTYPES, row_major, write_files
 from megapar.checkpoint._errors import explained
 from megapar.checkpoint._format import Dims, LazyTensor, Share
-from megapar.checkpoint.formats.framed import row_major
 
 _NO_LOCKS = {errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOLCK}
 

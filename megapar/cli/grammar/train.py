@@ -140,6 +140,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="sequences in a pass (default: a replica's share, split only to fill a pipeline)",
     )
     add(
+        "--check-replicas-every",
+        type=values.count,
+        metavar="N",
+        help="steps between checks that all copies of each weight agree (default: never)",
+    )
+    add(
         "--accelerator",
         choices=["auto", "cpu", "gpu"],
         default="auto",

@@ -37,9 +37,7 @@ class CheckpointHooks(LoadingHooks):
         self._warn_of_overruled_arguments()
         if trainer.state.fn == "fit":
             saving.warn_of_unsaved_state(trainer.lightning_module)
-            exclusion_of(
-                trainer.lightning_module
-            )  # A mistake is refused now, not at the first save.
+            exclusion_of(trainer.lightning_module)  # To refuse a mistake before the first save.
         super().setup(trainer)
         self._run_name, self._all_came = self.broadcast(secrets.token_hex(8)), None
         if trainer.state.fn != "fit":
@@ -159,7 +157,8 @@ class CheckpointHooks(LoadingHooks):
             if not self._all_came:
                 warnings.warn(  # On every rank that is here: rank 0 may not be.
                     "No checkpoint is saved for this exception: it did not strike all ranks at the "
-                    "same batch, or it struck while the model was being loaded or updated.",
+                    "same batch, or it struck while the model was being loaded, updated or "
+                    "checked.",
                     stacklevel=1,
                 )
         return self._all_came

@@ -12,12 +12,15 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
+from megapar import monitor
+from megapar.optim.consistency import ReplicaCheck
 from megapar.optim.sharded import ShardedOptimizer
 from megapar.state import optimizer
 
 PATIENCE = timedelta(seconds=30)
 
 
+@monitor.waiting("the meeting for a save on exception")
 def all_can_save(name: str, size: int) -> bool:
     """Return whether `size` ranks call with this `name` in time. Those that do, get one answer."""
     if _struck_a_change():
@@ -36,6 +39,7 @@ def all_can_save(name: str, size: int) -> bool:
 
 
 def _struck_a_change() -> bool:
-    """Whether the exception that is being handled may have left weights or moments half written."""
-    changes = (inspect.unwrap(ShardedOptimizer.step).__code__, optimizer.load.__code__)
+    """Whether the exception that is being handled may have left, or has found, weights spoilt."""
+    functions = inspect.unwrap(ShardedOptimizer.step), optimizer.load, ReplicaCheck.compare
+    changes = [function.__code__ for function in functions]
     return any(frame.f_code in changes for frame, _ in traceback.walk_tb(sys.exc_info()[2]))

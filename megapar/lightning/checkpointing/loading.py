@@ -174,6 +174,7 @@ class LoadingHooks(CheckpointOptions):
         engine = self._run.engine
         if restorer.is_ours:
             engine.seed = restorer.contents[SECTION]["seed"]
+        internals.mend_resumed_counts(self._trainer)
         self._resume_data(restorer.contents, engine.seed)
         # Without the optimizer's own settings, the rate is known only to the schedulers.
         if restorer.contents["lr_schedulers"] and not restorer.has_settings:

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from megapar.errors import ConfigError
 from megapar.fields import FLAG
 from megapar.lightning import internals
-from megapar.lightning.checkpointing.hooks import CheckpointHooks
+from megapar.lightning.checkpointing.restarts import RestartHooks
 from megapar.lightning.nemo import protocol, transform
 from megapar.lightning.nemo.events import CallbackConnector, parameters_of
 from megapar.lightning.nemo.parallel import MegatronParallel
@@ -38,14 +38,11 @@ _NOT_BY_HAND = {
 }
 
 
-class StepHooks(CheckpointHooks, OptimizerHooks, ShardingHooks):
+class StepHooks(RestartHooks, OptimizerHooks, ShardingHooks):
     def _configure(self, given: Mapping[str, Any]) -> None:
         super()._configure(given)
         self._init_model_parallel: bool = given["init_model_parallel"]
-        if not FLAG.holds(self._init_model_parallel):
-            raise ConfigError(
-                f"init_model_parallel={given['init_model_parallel']!r} must be {FLAG.words}."
-            )
+        FLAG.check("init_model_parallel", self._init_model_parallel)
         self._needing_blocks = [
             f"{name}={given[name]!r}" for name, off in _NOT_BY_HAND.items() if given[name] != off
         ]
@@ -178,11 +175,6 @@ class StepHooks(CheckpointHooks, OptimizerHooks, ShardingHooks):
         run = super()._run
         assert isinstance(run, NemoRun)
         return run
-
-    @property
-    def _is_nemo_style(self) -> bool:
-        module = self.lightning_module
-        return module is not None and protocol.uses_step_protocol(module)
 
     def _start_run(self, trainer: Trainer) -> NemoRun:
         return NemoRun(trainer, self._groups, self._options, self._feeder, self.megatron_parallel)

@@ -21,7 +21,6 @@ from megapar.options.layout import Options
 __all__ = ["ParallelismConfig"]
 
 _HEARTBEAT = "TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC"
-_FLAGS = ("use_te_rng_tracker",)
 
 
 @dataclass
@@ -64,9 +63,7 @@ class ParallelismHooks(BaseStrategy):
         if given["timeout"] == Options.timeout and _HEARTBEAT in os.environ:
             given = {**given, "timeout": _heartbeat()}
         super()._configure(given)
-        for name in _FLAGS:
-            if not FLAG.holds(given[name]):
-                raise ConfigError(f"{name}={given[name]!r} must be {FLAG.words}.")
+        FLAG.check("use_te_rng_tracker", given["use_te_rng_tracker"])
         self._nccl = self._layout.nccl
         for name in (*_FIELDS, "ddp", "find_unused_parameters"):
             if not hasattr(type(self), name) and name not in vars(self):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
-from megapar import batches, notices
+from megapar import batches, loss_weights, notices
 from megapar.distributed.groups import Groups
 from megapar.engine import Batch, Outcome
 from megapar.errors import ConfigError
@@ -211,6 +211,5 @@ def _with_loss_weight(options: RunOptions, module: LightningModule) -> RunOption
             "calculate_per_token_loss=True weighs each microbatch by its tokens, so loss_weight "
             "would have no effect. Leave one of them out."
         )
-    own: Any = getattr(module, "loss_weight", None)
-    own = own if callable(own) and not isinstance(own, torch.nn.Module) else None
+    own = loss_weights.own_of(module)
     return replace(options, loss_weight=options.loss_weight or own or batches.count_samples)

@@ -13,6 +13,7 @@ from lightning.pytorch import Trainer
 from torch.utils.data import DataLoader
 
 from megapar.errors import ConfigError, suggestion
+from megapar.fields import FLAG
 
 __all__ = ["MegatronDataSampler", "WrappedDataLoader"]
 
@@ -120,8 +121,7 @@ class MegatronDataSampler:
                 f"dataloader_type={self.dataloader_type!r} must be one of {list(_TYPES)}."
                 f"{suggestion(str(self.dataloader_type), _TYPES)}"
             )
-        if not isinstance(self.output_log, bool):
-            raise ConfigError(f"output_log={self.output_log!r} must be True or False.")
+        FLAG.check("output_log", self.output_log)
         full, unit = self.global_batch_size, self.micro_batch_size * self._replicas
         rule = f"micro_batch_size={self.micro_batch_size}"
         if self._replicas > 1:

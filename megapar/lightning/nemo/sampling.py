@@ -10,6 +10,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch.utils.data import DataLoader, IterableDataset, SequentialSampler
 
 from megapar.errors import ConfigError
+from megapar.facts import facts_of
 from megapar.feed import Feed, IndexedFeed, Setting, Ticket
 from megapar.lightning.base import BaseStrategy
 from megapar.lightning.nemo.sampler import MegatronDataSampler, locate, share_of, training_batches
@@ -106,9 +107,9 @@ class _SampledFeed(IndexedFeed):
     def __init__(
         self, source: DataLoader[Any], setting: Setting, sampler: MegatronDataSampler
     ) -> None:
-        super().__init__(source, setting)
         dataset: Any = source.dataset
         self._batcher, self._samples = sampler, len(dataset)
+        super().__init__(source, setting)
         self._trains = setting.first_pass is not None
         self._total = 0  # Consumed over all epochs.
         self._place: dict[str, Any] | None = None  # To start from, until a batch is consumed.
@@ -168,6 +169,13 @@ class _SampledFeed(IndexedFeed):
         super().load_state_dict(state)
         self._place = state
         self._batcher.consumed_samples = self._total = total
+
+    def _compare_lengths(self) -> None:
+        names = "global_batch_size", "micro_batch_size", "rampup_batch_size"
+        facts = {name: getattr(self._batcher, name) for name in names}
+        facts["the number of samples"] = self._samples
+        if found := self._setting.groups.host_world.disagreement("data", facts_of(facts)):
+            raise ConfigError(f"{found} Give every rank the same data set and MegatronDataSampler.")
 
     def _has_global_order(self) -> bool:
         return True

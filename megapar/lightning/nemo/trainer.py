@@ -8,7 +8,7 @@ from typing import Any, Literal
 import lightning.pytorch as pl
 from lightning.pytorch.strategies import Strategy
 
-from megapar.errors import ConfigError
+from megapar.fields import FLAG
 from megapar.lightning import internals
 from megapar.lightning.strategy import MegatronStrategy
 
@@ -56,8 +56,7 @@ class ModelCheckpoint(internals.ModelCheckpointWithLast):
         self.always_save_context = always_save_context
         self.save_context_on_train_end = save_context_on_train_end
         for name, value in vars(self).items():
-            if not isinstance(value, bool):
-                raise ConfigError(f"{name}={value!r} must be True or False.")
+            FLAG.check(name, value)
         super().__init__(
             monitor=monitor,
             verbose=verbose,

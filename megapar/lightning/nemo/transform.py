@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from megapar.distributed.group import Group
 from megapar.errors import ConfigError
+from megapar.lightning import internals
 from megapar.lightning.base import BaseStrategy
 from megapar.lightning.nemo.usage import Usage
 from megapar.state.strictness import some
@@ -34,7 +35,9 @@ class ModelTransform(Callback):
 
     def apply_transform(self, trainer: Trainer) -> None:
         transform = transform_of(trainer.lightning_module)
-        assert transform is not None and trainer.model is not None
+        if transform is None:
+            raise ConfigError("The module has no model_transform to apply. Set it to a function.")
+        assert trainer.model is not None
         transform(trainer.model)
 
 
@@ -77,7 +80,7 @@ def change_of(module: nn.Module) -> Change | None:
 
 
 def callback_of(trainer: Trainer) -> ModelTransform:
-    for callback in vars(trainer)["callbacks"]:
+    for callback in internals.callbacks(trainer):
         if isinstance(callback, ModelTransform):
             return callback
     raise ConfigError(

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from megapar.operators import SHAPE_ONLY
-from megapar.pipeline.trees import tensors_in
+from megapar.trees import tensors_in
 
 
 class Usage(TorchDispatchMode):

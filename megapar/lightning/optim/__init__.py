@@ -1,3 +1,1 @@
 """Optimizers and precision under a Trainer."""
-
-__all__: list[str] = []

@@ -21,10 +21,7 @@ class OptimizerHooks(PipelineHooks):
     def _configure(self, given: Mapping[str, Any]) -> None:
         super()._configure(given)
         self._sets_up_optimizers: bool = given["setup_optimizers"]
-        if not FLAG.holds(self._sets_up_optimizers):
-            raise ConfigError(
-                f"setup_optimizers={given['setup_optimizers']!r} must be {FLAG.words}."
-            )
+        FLAG.check("setup_optimizers", self._sets_up_optimizers)
         self._stepping: Stepper | None = None
 
     @property

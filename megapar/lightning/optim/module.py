@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from megapar.errors import ConfigError
 from megapar.fields import NON_NEGATIVE, Rule, check_values
+from megapar.lightning import internals
 from megapar.lightning.base import BaseStrategy
 from megapar.lightning.optim.config import OptimizerConfig
 from megapar.lightning.optim.schedulers import LRSchedulerModule
@@ -106,7 +107,7 @@ class MegatronOptimizerModule(Callback):
             trainer.precision_plugin.clip_gradients(optimizer, config.clip_grad)
 
     def _join(self, trainer: Trainer) -> None:
-        if self not in (callbacks := vars(trainer)["callbacks"]):
+        if self not in (callbacks := internals.callbacks(trainer)):
             callbacks.append(self)
         if self.config.log_num_zeros_in_grad or self.config.loss_scale or self.config.fp16:
             rank_zero_warn(

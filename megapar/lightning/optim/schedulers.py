@@ -195,7 +195,7 @@ class WarmupPolicyScheduler(_Formula):
 
 @dataclass(eq=False)
 class WarmupHoldPolicyScheduler(_Formula):
-    """The same, but a hold may keep the base rate past `max_steps`."""
+    """The base rate after a warm-up, which a hold may keep past `max_steps`."""
 
     warmup_steps: int | None = 750
     warmup_ratio: float | None = None
@@ -291,7 +291,7 @@ class PolynomialDecayAnnealingScheduler(_Formula):
 
 
 class PolynomialHoldDecayAnnealingScheduler(PolynomialDecayAnnealingScheduler):
-    """The same: as in NeMo, it has no argument for a hold."""
+    """Just like its base class: as in NeMo, it has no argument for a hold."""
 
 
 @dataclass(eq=False)

@@ -188,7 +188,7 @@ class Stepper:
             self._trainer.world_size > 1
             or is_overridden(hook, module, LightningModule)
             or is_overridden("configure_gradient_clipping", module, LightningModule)
-            or any(is_overridden(hook, c, Callback) for c in vars(self._trainer)["callbacks"])
+            or any(is_overridden(hook, c, Callback) for c in internals.callbacks(self._trainer))
         )
 
     def _clip(

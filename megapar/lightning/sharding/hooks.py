@@ -21,8 +21,7 @@ class ShardingHooks(BaseStrategy):
     def _configure(self, given: Mapping[str, Any]) -> None:
         super()._configure(given)
         for name in _FLAGS:
-            if not FLAG.holds(given[name]):
-                raise ConfigError(f"{name}={given[name]!r} must be {FLAG.words}.")
+            FLAG.check(name, given[name])
         self._mode = self._layout.mode
         self.ddp_config, self.layerzero = self._mode.ddp, self._mode.layerzero
         self.fsdp = "megatron" if self.ddp_config.use_megatron_fsdp else None

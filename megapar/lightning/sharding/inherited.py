@@ -12,7 +12,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostL
 
 from megapar.errors import ConfigError
 from megapar.fields import FLAG, POSITIVE, Rule, one_of, whole_number
-from megapar.lightning.launcher import HandingBack
+from megapar.lightning.launcher import HandingBack, Watching
 from megapar.lightning.sharding.hooks import ShardingHooks
 from megapar.optim.comm_hook import CommHook
 from megapar.sharding.settings import Sharding
@@ -82,7 +82,8 @@ class InheritedHooks(ShardingHooks):
 
     def _configure_launcher(self) -> None:
         if self._start_method == "popen":
-            super()._configure_launcher()
+            assert self.cluster_environment is not None
+            self._launcher = Watching(self.cluster_environment, self.num_processes, self.num_nodes)
         elif self.num_nodes > 1:
             raise ConfigError(
                 f"start_method={self._start_method!r} hands the weights back on one host, and "
@@ -162,8 +163,7 @@ class InheritedHooks(ShardingHooks):
 
 def _check(given: Mapping[str, Any], is_torch_ddp: bool) -> None:
     for name, rule in _RULES.items():
-        if not rule.holds(given[name]):
-            raise ConfigError(f"{name}={given[name]!r} must be {rule.words}.")
+        rule.check(name, given[name])
     passed = [name for name in _FOR_TORCH_DDP if given[name] is not None]
     if passed and not is_torch_ddp:
         raise ConfigError(

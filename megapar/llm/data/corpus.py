@@ -1,5 +1,6 @@
 """Text and JSON Lines into token files. Memory holds the index and a few megabytes of text."""
 
+import functools
 import gzip
 import json
 import os
@@ -19,6 +20,8 @@ from megapar.llm.data.indexed import IndexedWriter
 # line break after this many characters.
 _SEQUENCE_CHARS = 1 << 14
 _BATCH_CHARS = 1 << 22
+_MAX_RECORD_CHARS = 1 << 27  # A record is held whole. Anything longer has lost its line breaks.
+_BOM = "\ufeff"
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json", ".jsonlines")
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # Surrogates stand for bytes that did not decode.
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -45,11 +48,11 @@ class Reading(NamedTuple):
 def pieces_of(path: Path, reading: Reading) -> Iterator[Piece]:
     """Yield the documents of a file, which may be compressed with gzip, or be a pipe."""
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    encoding = "utf-8-sig" if reading.encoding == "utf-8" else reading.encoding
     try:
-        with opener(path, "rt", encoding=encoding, errors="surrogateescape") as file:
+        with opener(path, "rt", encoding=reading.encoding, errors="surrogateescape") as file:
             if reading.is_json(path):
-                yield from _records(_lines(file, path, reading, -1), path, reading.key)
+                lines = _lines(file, path, reading, _MAX_RECORD_CHARS + 1)
+                yield from _records(lines, path, reading.key)
             else:
                 lines = _lines(file, path, reading, _SEQUENCE_CHARS)
                 yield from _passages((line for _, line in lines), reading.documents)
@@ -88,7 +91,8 @@ def write(pieces: Iterable[Piece], tokenizer: Any, eod: int | None, prefix: str)
 def _lines(file: TextIO, path: Path, reading: Reading, limit: int) -> Iterator[tuple[int, str]]:
     """Yield lines with their numbers. One of more than `limit` characters comes in parts."""
     number = 1
-    while line := file.readline(limit):
+    line = file.readline(limit).removeprefix(_BOM)
+    while line:
         if _NOT_TEXT.search(line):
             raise ConfigError(
                 f"{path}, line {number}: this is not text in {reading.encoding}, or it has a NUL. "
@@ -96,6 +100,7 @@ def _lines(file: TextIO, path: Path, reading: Reading, limit: int) -> Iterator[t
             )
         yield number, line
         number += line.endswith("\n")
+        line = file.readline(limit)
 
 
 def _passages(lines: Iterable[str], unit: str) -> Iterator[Piece]:
@@ -124,21 +129,33 @@ def _piece(lines: list[str], unit: str, ends_document: bool) -> Piece:
 
 
 def _records(lines: Iterable[tuple[int, str]], path: Path, key: str) -> Iterator[Piece]:
+    decoder = json.JSONDecoder(object_pairs_hook=functools.partial(_with_one, key))
     for number, line in lines:
-        if line.isspace():
-            continue
         try:
-            text = _text_of(line, key)
+            text = _text_of(line.removeprefix(_BOM), key, decoder)  # Files may have been joined.
         except ConfigError as error:
             raise ConfigError(f"{path}, line {number}: {error}") from None
         if text:
             yield Piece(text, True)
 
 
-def _text_of(line: str, key: str) -> str:
+def _with_one(key: str, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    record = dict(pairs)
+    if len(record) < len(pairs) and sum(name == key for name, _ in pairs) > 1:
+        raise ConfigError(f"{key!r} is given twice. Remove one.")
+    return record
+
+
+def _text_of(line: str, key: str, decoder: json.JSONDecoder) -> str:
     rule = "JSON Lines has one whole object on each line. For plain text, pass --format text."
+    if len(line) >= _MAX_RECORD_CHARS:
+        raise ConfigError(f"this is past the limit of {_MAX_RECORD_CHARS:,} characters. {rule}")
+    if not line or line.isspace():
+        return ""
     try:
-        record = json.loads(line)
+        record = decoder.decode(line)
+    except ConfigError:
+        raise
     except json.JSONDecodeError as error:
         raise ConfigError(f"not JSON at column {error.pos + 1} ({error.msg}). {rule}") from None
     except (ValueError, RecursionError):

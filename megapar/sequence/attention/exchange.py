@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.distributed import Work
 
+from megapar import monitor
 from megapar.distributed.group import Group
 from megapar.positions import in_order, pieces_of
 from megapar.sequence.attention.kernels import precise
@@ -70,7 +72,7 @@ class Ring(_OverGroup):
 
         def arrive(in_flight: Tensor = sent) -> Tensor:  # Its memory must last until then.
             for work in works:
-                work.wait()
+                _wait(work, "send and recv")
             return received
 
         return arrive
@@ -83,8 +85,7 @@ class AllGather(_OverGroup):
         every = own.new_empty(self.size, *own.shape)
         work = self.group.all_gather(every.view(-1), own.view(-1), asynchronous=True)
         yield self.index, own
-        assert work is not None
-        work.wait()
+        _wait(work, "all_gather")
         yield from ((rank, every[rank]) for rank in range(self.size) if rank != self.index)
 
     def differentiate(self, own: Tensor, add: Differentiate) -> Tensor:
@@ -150,8 +151,13 @@ def _all_to_all(group: Group, tensors: Iterator[Tensor]) -> Iterator[Tensor]:
     for sent in tensors:
         received = sent.new_empty(sent.shape)
         work = group.all_to_all(received, sent, asynchronous=True)
-        assert work is not None
         started.append((work, received, sent))
     for work, received, _ in started:
-        work.wait()
+        _wait(work, "all_to_all")
         yield received
+
+
+@monitor.waiting("{operation} on group cp")
+def _wait(work: Work | None, operation: str) -> None:
+    assert work is not None
+    work.wait()

@@ -9,7 +9,8 @@ from megapar.errors import ConfigError
 class CliqueReplicationStrategy:
     """Cliques of `replication_factor` ranks, `replication_jump` apart. Each keeps every member's.
 
-    With a jump of the ranks on one host, all members are on different hosts.
+    With a jump of the ranks on one host, all members are on different hosts. Hosts that are left
+    over join the last cliques, so a job can go on without one of its hosts.
     """
 
     replication_jump: int
@@ -28,12 +29,13 @@ class CliqueReplicationStrategy:
 
     def clique(self, rank: int, world_size: int) -> list[int]:
         jump, factor = self.replication_jump, self.replication_factor
-        if world_size % (jump * factor):
-            fits = [n for n in range(1, world_size + 1) if world_size % (jump * n) == 0]
+        if world_size % jump or world_size < jump * factor:
             raise ConfigError(
-                f"replication_jump={jump} times replication_factor={factor} must divide the "
-                f"{world_size} ranks, so that every clique is full. Use the ranks on one host as "
-                f"the jump{f', and a factor in {fits}' if fits else ''}."
+                f"replication_jump={jump} must divide the {world_size} ranks, at least "
+                f"replication_factor={factor} times, so that every clique is full. Use the ranks "
+                "on one host as the jump, and a factor of at most the number of hosts."
             )
-        first = rank - rank % (jump * factor) + rank % jump
-        return list(range(first, first + jump * factor, jump))
+        span = jump * factor
+        last = (world_size // span - 1) * span
+        start = min(rank - rank % span, last)
+        return list(range(start + rank % jump, world_size if start == last else start + span, jump))

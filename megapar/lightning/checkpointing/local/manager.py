@@ -9,7 +9,7 @@ import secrets
 import shutil
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -21,6 +21,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from megapar import checkpoint
 from megapar.checkpoint._folder import local_path
 from megapar.checkpoint._ranks import RankLostError
+from megapar.claims import claim
 from megapar.distributed.group import Group
 from megapar.distributed.groups import Groups
 from megapar.errors import CheckpointError, ConfigError
@@ -69,6 +70,7 @@ class LocalCheckpointManager:
         self._found: dict[int, _Found] = {}
         self._iteration: int | None = None  # Of the latest save or load.
         self._previous: int | None = None  # Of the one before it.
+        self._held = ExitStack()
 
     def connect(self, groups: Groups) -> None:
         """Use a strategy's groups from now on, in place of the default one."""
@@ -114,6 +116,7 @@ class LocalCheckpointManager:
     def find_latest(self) -> int:
         """Return the highest iteration that is complete, or -1."""
         self.maybe_finalize(blocking=True)
+        self._claim()
         offers: dict[int, dict[int, list[tuple[int, Copy]]]] = {}
         for rank, theirs in enumerate(self._ranks.all_gather_objects(self._visible())):
             for copy in theirs:
@@ -150,12 +153,26 @@ class LocalCheckpointManager:
             self._queue.close()
         self._drop_writer()
         self._iteration = None
+        self._held.close()
 
     def abandon(self) -> None:
         """Like `teardown`, for a rank that cannot count on the others. It never raises."""
         queue, self._queue, self._iteration = self._queue, None, None
         io.abandon(queue)
         self._drop_writer()
+        self._held.close()
+
+    def _claim(self) -> None:
+        """Two jobs in one folder would resume from each other's checkpoints, and remove them."""
+        held = claim(self.root, self._ranks.index)
+        if held is not None:
+            self._held.enter_context(held)
+        if self._ranks.any(held is None):
+            self._held.close()
+            raise CheckpointError(
+                f"Another job that is still running keeps its node-local checkpoints in "
+                f"{self.root}. Stop it, or give this one another folder or session_id."
+            )
 
     def _write(
         self, contents: dict[str, Any], name: tuple[str, int], copy: Copy, is_async: bool
@@ -235,7 +252,7 @@ class LocalCheckpointManager:
             if not dist.is_initialized():
                 raise ConfigError("Node-local checkpoints need a process group, and none exists.")
             # The queue's thread has a group to itself, so it needs no order with training.
-            own = Group(range(dist.get_world_size()), "gloo", self._timeout)
+            own = Group(range(dist.get_world_size()), "megapar", self._timeout)
             self._joined = (self._groups.host_world if self._groups else own, own)
         return self._joined[0]
 

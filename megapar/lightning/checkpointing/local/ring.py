@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megapar import monitor
+
 BLOCK_NBYTES = 32 << 20  # Bounds the memory of a transfer.
 
 
@@ -38,6 +40,7 @@ class Swap(NamedTuple):
             if received is not None:
                 yield received
 
+    @monitor.waiting("the exchange of local checkpoints")
     def _both(self, sent: Tensor | None, received: Tensor | None) -> None:
         works = []
         if self.source is not None and received is not None:

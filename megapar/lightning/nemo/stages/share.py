@@ -18,8 +18,8 @@ from megapar.lightning.nemo.usage import Usage
 from megapar.model import Cuts, ModelShare, take_recorder
 from megapar.pipeline.chain import Chain
 from megapar.pipeline.stage import Passage, Pipeline, Stage, StageEnd, not_a_leaf
-from megapar.pipeline.trees import map_leaves, tensors_in
 from megapar.sharding.units import default_paths
+from megapar.trees import map_leaves, tensors_in
 
 
 class _Stages(Chain):

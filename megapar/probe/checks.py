@@ -6,7 +6,6 @@ ranks reach the same verdict.
 
 import pickle
 import warnings
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -18,44 +17,16 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from megapar import batches, effects, rng
-from megapar.distributed.groups import Groups
-from megapar.errors import ConfigError
+from megapar.errors import ConfigError, first_step_complaint
 from megapar.model import ModelShare
 from megapar.nn.parallelize import TensorParallel
 from megapar.pipeline.executor import Executor, Step
 from megapar.pipeline.stage import Pipeline
 from megapar.pipeline.trace import Trace
-from megapar.pipeline.trees import map_leaves, tensors_in
 from megapar.sequence.borders import Borders
 from megapar.sequence.proof import Proof
 from megapar.sequence.watch import Watch
-
-
-class Sizes:
-    """The largest that any replica's probed microbatches had. All ranks must make each call.
-
-    A short sequence proves little: one position meets no other, and a few fit in any window.
-    """
-
-    def __init__(self, groups: Groups) -> None:
-        self._world = groups.host_world
-        self._largest: Counter[tuple[str, int, int]] = Counter()
-
-    def add(self, microbatch: Any) -> None:
-        for theirs in self._world.all_gather_objects(self._of(microbatch)):
-            self._largest |= theirs
-
-    def are_outgrown_by(self, microbatch: Any) -> bool:
-        """Whether some size has doubled, which can happen only a few times in a run."""
-        sizes = self._of(microbatch).items()
-        return self._world.any(any(size >= 2 * self._largest[key] for key, size in sizes))
-
-    @staticmethod
-    def _of(microbatch: Any) -> Counter[tuple[str, int, int]]:
-        sizes: Counter[tuple[str, int, int]] = Counter()
-        for x in batches.tensors(microbatch):
-            sizes |= Counter({(str(x.dtype), x.dim(), dim): n for dim, n in enumerate(x.shape)})
-        return sizes
+from megapar.trees import map_leaves, tensors_in
 
 
 class Probe:
@@ -246,10 +217,7 @@ class Probe:
         )
 
     def _raise_together(self, error: Exception | None) -> None:
-        complaint = None if error is None else str(error)
-        if error is not None and not isinstance(error, ConfigError):
-            complaint = f"The first step failed on rank {self._groups.rank} with {error!r}"
-        self._groups.refuse_together(complaint, error)
+        self._groups.refuse_together(first_step_complaint(error, self._groups.rank), error)
 
     def _difference(
         self, expected: list[Tensor], found: list[Tensor], error: Exception | None
