@@ -23,11 +23,12 @@ class Rule(NamedTuple):
         return Rule(lambda value: value is None or self.holds(value), f"None or {self.words}")
 
 
-def whole_number(least: int) -> Rule:
-    return Rule(
-        lambda value: _is_number(value) and isinstance(value, Integral) and int(value) >= least,
-        f"a whole number of at least {least}",
-    )
+def whole_number(least: int, most: float = math.inf) -> Rule:
+    def holds(value: Any) -> bool:
+        return _is_number(value) and isinstance(value, Integral) and least <= int(value) <= most
+
+    span = f"of at least {least}" if most == math.inf else f"from {least} to {most:,}"
+    return Rule(holds, f"a whole number {span}")
 
 
 def number(within: Callable[[Any], bool], words: str) -> Rule:

@@ -140,6 +140,7 @@ PyMODINIT_FUNC PyInit_plan(void) {
                    PyModule_AddIntConstant(module, "SMALLEST", MP_SMALLEST) < 0 ||
 
                    PyModule_AddIntConstant(module, "MOST_LAYERS", MP_PLAN_MOST_LAYERS) < 0 ||
+                   PyModule_AddIntConstant(module, "MOST_GPUS", MP_PLAN_MOST_GPUS) < 0 ||
                    PyModule_AddIntConstant(module, "MOST_ESTIMATES", MOST_ESTIMATES) < 0))
         Py_CLEAR(module);
     return module;

@@ -8,6 +8,7 @@ FASTEST: Final[int]
 ANY_FIT: Final[int]
 SMALLEST: Final[int]
 MOST_LAYERS: Final[int]
+MOST_GPUS: Final[int]
 MOST_ESTIMATES: Final[int]
 
 def search(

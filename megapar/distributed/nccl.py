@@ -18,10 +18,11 @@ BACKENDS = ("nccl", "megapar_nccl")
 _SHARP = "NCCL_COLLNET_ENABLE"
 _PRIORITY = "is_high_priority_stream"
 _NETS = {"ib": "IB", "socket": "Socket"}
+_INT_MAX = 2**31 - 1  # ncclConfig_t holds C's ints.
 _RULES = {
-    "min_ctas": whole_number(1),
-    "max_ctas": whole_number(1),
-    "cga_cluster_size": whole_number(0),
+    "min_ctas": whole_number(1, _INT_MAX),
+    "max_ctas": whole_number(1, _INT_MAX),
+    "cga_cluster_size": whole_number(0, _INT_MAX),
     _PRIORITY: FLAG,
     "net_name": Rule(lambda value: str(value).lower() in _NETS, "'IB' or 'socket'"),
 }

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from megapar._core import plan as _core
 from megapar.errors import ConfigError, suggestion
 from megapar.fields import (
     Rule,
@@ -27,7 +28,7 @@ _AMOUNT = number(lambda value: 0 <= value <= 1e9, "from 0 to 1e9")
 _SHARE = number(lambda value: 0.001 <= value <= 1, "from 0.001 to 1")
 _RULES = {
     "name": Rule(lambda value: isinstance(value, str) and value.isprintable(), "a line of text"),
-    "gpus_per_node": whole_number(1),
+    "gpus_per_node": whole_number(1, _core.MOST_GPUS),
     "precision": one_of("bf16-true", "32-true"),
     **dict.fromkeys(("memory_gib", "tflops", "memory_gb_s", "node_gb_s", "network_gb_s"), _FIGURE),
     **dict.fromkeys(("reserved_gib", "node_latency_us", "network_latency_us"), _AMOUNT),
