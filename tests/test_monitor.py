@@ -1,5 +1,6 @@
 """The monitor's parts, at sizes and on devices that the tests of real faults do not reach."""
 
+import ipaddress
 import json
 import socket
 import time
@@ -53,6 +54,17 @@ def test_a_caller_without_the_token_gets_no_link():
     first.close()
     assert "rank 0 at 127.0.0.1" in second.connect({0: first.address})[0]
     second.close()
+
+
+def test_only_a_job_on_several_hosts_listens_beyond_this_one():
+    def address(**arguments):
+        links = Links(0, "localhost", 60, **arguments)
+        try:
+            return ipaddress.ip_address(links._listener.getsockname()[0])
+        finally:
+            links.close()
+
+    assert address().is_loopback and address(spans_hosts=True).is_unspecified
 
 
 def unfinished_operation():
@@ -123,3 +135,29 @@ def test_a_stalled_gpu_ends_the_job_and_names_the_rank_that_it_waits_for(tmp_pat
     assert job.output.count("megapar: error") == 1
     assert "Stuck, and waiting for no other rank: rank 5." in job.output
     assert "ranks 0-4, 6: waits in all_reduce on group tp, on its GPU" in job.output
+
+
+class Lost:
+    def waits(self):
+        raise RuntimeError("the device is gone")
+
+    stall = waits
+
+
+def outliving_the_device():
+    import megapar
+
+    rank = megapar.Parallel().rank
+    megapar.monitor.enter(Lost())
+    time.sleep(1.5)
+    dist.barrier()
+    if rank == 1:
+        raise ValueError("a later fault")
+    time.sleep(600)
+
+
+def test_a_gpu_that_cannot_be_asked_leaves_the_monitor_working(tmp_path):
+    with Job(tmp_path).fork(2, outliving_the_device) as job:
+        assert job.end(30) == [1, 1]
+    assert job.output.count("no longer watches its GPU for stalls: RuntimeError") == 2
+    assert job.output.count("ValueError: a later fault") == 1
