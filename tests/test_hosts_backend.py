@@ -11,9 +11,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from megapar import CommError
+from megapar import CommError, ConfigError
 from megapar._core import comm
-from megapar.distributed.gloo import Network
+from megapar.distributed import two_level
+from megapar.distributed.gloo import Network, open_gloo
 from tests import test_collective_faults as faults
 from tests import test_collectives as bodies
 from tests.support import ranks
@@ -95,6 +96,28 @@ def _in_any_order(where):
 )
 def test_ranks_may_lie_on_hosts_in_any_order_and_number(cluster, where):
     launch(cluster, where, _in_any_order, where)
+
+
+def _in_stretches():
+    two_level._STRETCH_NBYTES = 3000  # So that the last is short, and goes the way of few bytes.
+    rank = dist.get_rank()
+    for dtype in torch.float32, torch.bfloat16:
+        bodies._flat_forms([0, 1, 4097], dtype)
+    inputs, counts = everyones(5000), [1200, 0, 3800]
+    total, mine = reduced(inputs), inputs[rank].clone()
+    dist.reduce(mine, 1)
+    same(mine, total if rank == 1 else inputs[rank])
+
+    parts = list(inputs[rank].clone().split(counts))
+    share = parts[2][: counts[rank]]  # It begins where the longest part does.
+    dist.reduce_scatter(share, parts)
+    same(share, total.split(counts)[rank])
+    with pytest.raises(ConfigError, match="overlap, but not part for part"):
+        dist.reduce_scatter(mine[rank + 1 :][:10], [*mine[:20].split(10), torch.ones(10)])
+
+
+def test_a_long_reduction_goes_a_stretch_at_a_time(cluster):
+    launch(cluster, (0, 0, 1), _in_stretches)
 
 
 def _traffic(backend):
@@ -230,6 +253,18 @@ def _on_many_hosts(late=None):
 
 def test_seven_hosts_agree_in_three_rounds_and_need_no_higher_limit_on_files():
     assert ranks.launch(7, _on_many_hosts) == [None] * 7
+
+
+def _short_of_files():
+    """gloo would get as far as listening."""
+    store, most = dist.distributed_c10d._get_default_store(), len(os.listdir("/proc/self/fd")) + 4
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    return error_of(open_gloo, store, dist.get_rank(), 3, SECOND)
+
+
+def test_a_lack_of_descriptors_is_an_error_and_not_a_crash():
+    for message in ranks.launch(3, _short_of_files, backend="megapar"):
+        assert "Too many open files. Raise the hard limit on open files (ulimit -Hn)" in message
 
 
 @exhaustive

@@ -4,11 +4,10 @@ Left to itself, gloo listens at whatever the host's name resolves to. On many ma
 127.0.1.1, or nothing.
 """
 
-import errno
 import ipaddress
 import os
 import socket
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -25,6 +24,7 @@ __all__ = ["COLLECTIVES", "MESSAGES", "Network", "open_gloo"]
 COLLECTIVES, MESSAGES, _LAST_WORDS, _NOTHING = range(4)  # gloo's tags.
 
 _LAST_WORDS_NBYTES = 1024
+_OWN_FILES = 8  # gloo's, for its listener and its loop, and a few to spare.
 _MOMENT = timedelta(milliseconds=1)
 
 
@@ -35,7 +35,6 @@ class Network:
     """
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
-        system.allow_most_open_files()  # gloo has a socket for each other rank.
         self._gloo = open_gloo(store, rank, size, timeout)
         self._others = [other for other in range(size) if other != rank]
         # gloo's own thread fills these, whatever this rank is doing by then.
@@ -73,6 +72,7 @@ class Network:
 
 def open_gloo(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
     """Return a gloo backend that torch does not know of. Every rank of the group calls it."""
+    _make_room_for(size + _OWN_FILES)
     gloo: Any = dist.ProcessGroupGloo
     asked, address = os.environ.get("GLOO_SOCKET_IFNAME"), None
     try:
@@ -88,14 +88,26 @@ def open_gloo(store: dist.Store, rank: int, size: int, timeout: timedelta) -> An
         backend.barrier().wait()
     except RuntimeError as error:
         where = f"GLOO_SOCKET_IFNAME={asked}" if asked else address or "its name's address"
-        advice = "Set GLOO_SOCKET_IFNAME to an interface on which the hosts reach each other."
-        if os.strerror(errno.EMFILE) in str(error):
-            advice = "Raise the hard limit on open files (ulimit -Hn) to 8 times the ranks."
         raise CommError(
             f"{socket.gethostname()} cannot connect to the other ranks from {where}: {error}\n"
-            f"{advice}"
+            "Set GLOO_SOCKET_IFNAME to an interface on which the hosts reach each other."
         ) from error
     return backend
+
+
+def _make_room_for(files: int) -> None:
+    """gloo has a socket for each other rank, and aborts the process if it cannot accept one."""
+    system.allow_most_open_files()
+    with ExitStack() as trial:
+        try:
+            for _ in range(files):
+                trial.callback(os.close, os.open(os.devnull, os.O_RDONLY))
+        except OSError as error:
+            raise CommError(
+                f"{socket.gethostname()} cannot open the {files} files that a group across hosts "
+                f"takes: {error.strerror}. Raise the hard limit on open files (ulimit -Hn) to 8 "
+                "times the ranks, or further if the program has many of its own."
+            ) from None
 
 
 def _own_address(store: dist.Store, rank: int, size: int, timeout: timedelta) -> str | None:

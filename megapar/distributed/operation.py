@@ -66,6 +66,9 @@ class Operation:
         self.received = self._spread(self.outputs, self._forms[1], "output")
         if rank in self.sent and rank in self.received:
             self._check_own_share(self.sent[rank], self.received[rank])
+        if kind == comm.REDUCE_SCATTER:  # It writes one stretch before it reads the next.
+            for part in self.sent.values():
+                self._check_overlap(part, self.received[rank])
 
     def call(self, names: tuple[int, ...]) -> str:
         """Such as "all_reduce(float32, SUM)" or "broadcast(int64, root 2)"."""
@@ -122,7 +125,11 @@ class Operation:
                 f"In {self.name}, this rank's share has {sent.numel()} elements in the input but "
                 f"{received.numel()} in the output."
             )
-        if 0 < abs(sent.data_ptr() - received.data_ptr()) < sent.nbytes:
+        self._check_overlap(sent, received)
+
+    def _check_overlap(self, sent: Tensor, received: Tensor) -> None:
+        lead = sent.data_ptr() - received.data_ptr()
+        if lead and sent.nbytes and received.nbytes and -sent.nbytes < lead < received.nbytes:
             raise ConfigError(
                 f"The input and output of {self.name} overlap, but not part for part. Pass a copy "
                 "of the input."

@@ -6,7 +6,7 @@ Parts that only one rank wants, such as those of an all-to-all, go straight to i
 """
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -20,6 +20,9 @@ __all__ = ["perform"]
 
 _NOTE_NBYTES = 128
 _FEW_NBYTES = 8192  # Up to here, messages cost more than giving each leader the whole.
+# A reduction goes a stretch at a time, with about this much for each host. Temporaries as large as
+# the tensor would be new pages in every call, which cost as much as the rest of it.
+_STRETCH_NBYTES = 4 << 20
 _THROUGH_THE_LEADER = (comm.ALL_REDUCE, comm.REDUCE, comm.REDUCE_SCATTER, comm.ALL_GATHER)
 _WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32}
 _COMBINE: dict[int, Callable[[Tensor, Tensor], Tensor]] = {
@@ -43,9 +46,14 @@ def perform(route: Route, op: Operation) -> None:
         case comm.BROADCAST:
             _broadcast(route, op.outputs[0], op.peer)
         case comm.ALL_REDUCE | comm.REDUCE:
-            _all_reduce(route, op)
+            (input,) = op.inputs
+            for at in _stretches(route, op):
+                result = op.outputs[0][at] if op.outputs else torch.empty_like(input[at])
+                _all_reduce(route, op, input[at], result)
         case comm.REDUCE_SCATTER:
-            _reduce_scatter(route, op)
+            for at in _stretches(route, op):
+                parts = {rank: part[at] for rank, part in op.sent.items()}
+                _reduce_scatter(route, op, parts, op.outputs[0][at])
         case comm.ALL_GATHER:
             _all_gather(route, op)
         case comm.GATHER | comm.SCATTER | comm.ALL_TO_ALL:
@@ -146,9 +154,16 @@ def _broadcast(route: Route, tensor: Tensor, root: int) -> None:
     _hand_out(route, tensor)
 
 
-def _all_reduce(route: Route, op: Operation) -> None:
-    hosts, (input,) = route.hosts, op.inputs
-    result = op.outputs[0] if op.outputs else torch.empty_like(input)
+def _stretches(route: Route, op: Operation) -> Iterator[slice]:
+    """Yield at least one. Each is cut from every part, so an output may begin where any does."""
+    nbytes = _STRETCH_NBYTES * len(route.hosts.by_leader) // len(op.sent)
+    length = max(1, nbytes // op.inputs[0].element_size())
+    for start in range(0, max(1, *map(len, op.sent.values())), length):
+        yield slice(start, start + length)
+
+
+def _all_reduce(route: Route, op: Operation, input: Tensor, result: Tensor) -> None:
+    hosts = route.hosts
     total = _total_of_host(route, op, input, is_spare=input.data_ptr() == result.data_ptr())
     if hosts.leads and total.nbytes <= _FEW_NBYTES:
         result.copy_(_combined(route, op, _of_all_leaders(route, total)))
@@ -163,16 +178,15 @@ def _all_reduce(route: Route, op: Operation) -> None:
     _hand_out(route, result)
 
 
-def _reduce_scatter(route: Route, op: Operation) -> None:
-    hosts, parts = route.hosts, op.sent
-    in_order = len(op.inputs) == 1 and hosts.are_in_order
-    whole = op.inputs[0] if in_order else torch.cat([parts[rank] for rank in hosts.order])
-    total = _total_of_host(route, op, whole, is_spare=not in_order)
+def _reduce_scatter(route: Route, op: Operation, parts: Parts, output: Tensor) -> None:
+    hosts = route.hosts
+    whole = torch.cat([parts[rank] for rank in hosts.order])
+    total = _total_of_host(route, op, whole, is_spare=True)
     shares: Parts = {}
     if hosts.leads:
         ours = _total_of_all(route, op, _by_host(route, total, parts)).to(whole.dtype)
         shares = _cut(ours, hosts.near, parts)
-    route.exchange(shares, {hosts.near[0]: op.outputs[0]})
+    route.exchange(shares, {hosts.near[0]: output})
 
 
 def _all_gather(route: Route, op: Operation) -> None:
