@@ -21,6 +21,7 @@ ARGUMENTS = {
     "gpt": [],
     "optimizer": [],
     "collectives": [],
+    "hosts": ["--repeats", "5"],
     "scaling": [],
     "sharding": [],
     "context": ["--comm-types", "p2p", "all_gather", "a2a"],

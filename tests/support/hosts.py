@@ -34,7 +34,7 @@ _CLONE_FS, _PR_SET_PDEATHSIG = 0x200, 1
 @contextlib.contextmanager
 def hosts(folder, count=2):
     """Yield a `Cluster`, or skip the test where namespaces are not permitted."""
-    if reason := _obstacle():
+    if reason := obstacle():
         pytest.skip(f"cannot make hosts out of namespaces: {reason}")
     with contextlib.ExitStack() as stack:
         yield Cluster(Path(folder), [stack.enter_context(_holder()) for _ in range(count + 1)])
@@ -167,7 +167,7 @@ def _stand_in_for(child):
 
 
 @functools.cache
-def _obstacle():
+def obstacle():
     if missing := [tool for tool in ("unshare", "nsenter", "ip") if not shutil.which(tool)]:
         return f"{missing[0]} is not installed"
     script = "ip link add type veth && ip link add type bridge && mount -t tmpfs shm /dev/shm"
