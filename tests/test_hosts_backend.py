@@ -99,12 +99,20 @@ def test_ranks_may_lie_on_hosts_in_any_order_and_number(cluster, where):
 
 
 def _in_stretches():
-    two_level._STRETCH_NBYTES = 3000  # So that the last is short, and goes the way of few bytes.
+    two_level._STRETCH_NBYTES = 12_000  # Only the last of a tensor goes the way of few bytes.
+    lengths, total_of_host = [], two_level._total_of_host
+
+    def counting(route, op, input, is_spare):
+        lengths.append(len(input))
+        return total_of_host(route, op, input, is_spare)
+
+    two_level._total_of_host = counting
     rank = dist.get_rank()
     for dtype in torch.float32, torch.bfloat16:
         bodies._flat_forms([0, 1, 4097], dtype)
     inputs, counts = everyones(5000), [1200, 0, 3800]
     total, mine = reduced(inputs), inputs[rank].clone()
+    lengths.clear()
     dist.reduce(mine, 1)
     same(mine, total if rank == 1 else inputs[rank])
 
@@ -112,6 +120,7 @@ def _in_stretches():
     share = parts[2][: counts[rank]]  # It begins where the longest part does.
     dist.reduce_scatter(share, parts)
     same(share, total.split(counts)[rank])
+    assert lengths == [3000, 2000, 2000, 1200, 1000, 800]
     with pytest.raises(ConfigError, match="overlap, but not part for part"):
         dist.reduce_scatter(mine[rank + 1 :][:10], [*mine[:20].split(10), torch.ones(10)])
 
@@ -255,16 +264,23 @@ def test_seven_hosts_agree_in_three_rounds_and_need_no_higher_limit_on_files():
     assert ranks.launch(7, _on_many_hosts) == [None] * 7
 
 
-def _short_of_files():
+def _short_of_files(interfaces, free):
     """gloo would get as far as listening."""
-    store, most = dist.distributed_c10d._get_default_store(), len(os.listdir("/proc/self/fd")) + 4
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    return error_of(open_gloo, store, dist.get_rank(), 3, SECOND)
+    os.environ["GLOO_SOCKET_IFNAME"] = interfaces
+    store, most = (
+        dist.distributed_c10d._get_default_store(),
+        len(os.listdir("/proc/self/fd")) + free,
+    )
+    if dist.get_rank() == 1:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    return os.getpid(), error_of(open_gloo, store, dist.get_rank(), 3, 20 * SECOND)
 
 
-def test_a_lack_of_descriptors_is_an_error_and_not_a_crash():
-    for message in ranks.launch(3, _short_of_files, backend="megapar"):
-        assert "Too many open files. Raise the hard limit on open files (ulimit -Hn)" in message
+@pytest.mark.parametrize(("interfaces", "free"), [("lo", 4), ("lo,lo,lo", 14)])
+def test_one_ranks_lack_of_descriptors_is_an_error_on_all(interfaces, free):
+    found = ranks.launch(3, _short_of_files, interfaces, free, backend="megapar")
+    for _, message in found:
+        assert message.startswith(f"Process {found[1][0]} on ") and "ulimit -Hn" in message
 
 
 @exhaustive
@@ -361,7 +377,9 @@ def _made_and_destroyed():
         error_of(pending.wait)
         dist.barrier()
         counts.append(_held())
-    assert counts[-1] <= counts[0], counts
+    files, threads = (last - first for first, last in zip(counts[0], counts[-1], strict=True))
+    # The default group starts one thread when a request first has to wait, in whichever round.
+    assert files <= 0 and threads <= 1, counts
     dist.irecv(torch.empty(1), (dist.get_rank() + 1) % 3)
 
 

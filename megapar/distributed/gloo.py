@@ -24,7 +24,7 @@ __all__ = ["COLLECTIVES", "MESSAGES", "Network", "open_gloo"]
 COLLECTIVES, MESSAGES, _LAST_WORDS, _NOTHING = range(4)  # gloo's tags.
 
 _LAST_WORDS_NBYTES = 1024
-_OWN_FILES = 8  # gloo's, for its listener and its loop, and a few to spare.
+_OWN_FILES = 8  # For each interface: gloo's listener and loop, and a few to spare.
 _MOMENT = timedelta(milliseconds=1)
 
 
@@ -72,10 +72,10 @@ class Network:
 
 def open_gloo(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
     """Return a gloo backend that torch does not know of. Every rank of the group calls it."""
-    _make_room_for(size + _OWN_FILES)
     gloo: Any = dist.ProcessGroupGloo
     asked, address = os.environ.get("GLOO_SOCKET_IFNAME"), None
     try:
+        _require_room(store, rank, size, timeout)
         address = _own_address(store, rank, size, timeout)
         if asked or not address:
             options: Any = timeout
@@ -86,6 +86,8 @@ def open_gloo(store: dist.Store, rank: int, size: int, timeout: timedelta) -> An
         backend = gloo(store, rank, size, options)
         # The store may live in a rank's process, which must not end while others still read it.
         backend.barrier().wait()
+    except CommError:
+        raise
     except RuntimeError as error:
         where = f"GLOO_SOCKET_IFNAME={asked}" if asked else address or "its name's address"
         raise CommError(
@@ -95,19 +97,25 @@ def open_gloo(store: dist.Store, rank: int, size: int, timeout: timedelta) -> An
     return backend
 
 
-def _make_room_for(files: int) -> None:
-    """gloo has a socket for each other rank, and aborts the process if it cannot accept one."""
+def _require_room(store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
+    """Raise on every rank if one lacks descriptors. gloo would abort as it accepts a connection."""
+    interfaces = 1 + os.environ.get("GLOO_SOCKET_IFNAME", "").count(",")
+    files, complaint = interfaces * (size + _OWN_FILES), ""
     system.allow_most_open_files()
-    with ExitStack() as trial:
-        try:
+    try:
+        with ExitStack() as trial:
             for _ in range(files):
                 trial.callback(os.close, os.open(os.devnull, os.O_RDONLY))
-        except OSError as error:
-            raise CommError(
-                f"{socket.gethostname()} cannot open the {files} files that a group across hosts "
-                f"takes: {error.strerror}. Raise the hard limit on open files (ulimit -Hn) to 8 "
-                "times the ranks, or further if the program has many of its own."
-            ) from None
+    except OSError as error:
+        complaint = (
+            f"Process {os.getpid()} on {socket.gethostname()} cannot open the {files} files that "
+            f"it takes to connect to the other ranks: {error.strerror}. Raise the hard limit on "
+            "open files (ulimit -Hn) to 8 times the ranks, or further if the program has many of "
+            "its own."
+        )
+    store.set(f"room/{rank}", complaint)
+    if first := _first_said(store, "room", size, timeout):
+        raise CommError(first)
 
 
 def _own_address(store: dist.Store, rank: int, size: int, timeout: timedelta) -> str | None:
@@ -120,10 +128,15 @@ def _own_address(store: dist.Store, rank: int, size: int, timeout: timedelta) ->
     if own is None or not _is_loopback(own):
         return own
     # This is the store's own host, so the way to any other host tells which interface to use.
-    keys = [f"route/{other}" for other in range(size)]
+    far = _first_said(store, "route", size, timeout)
+    return address_toward(far) if far else own
+
+
+def _first_said(store: dist.Store, topic: str, size: int, timeout: timedelta) -> str:
+    """Wait for what every rank has stored under `topic`, and return the first that is not empty."""
+    keys = [f"{topic}/{rank}" for rank in range(size)]
     store.wait(keys, timeout)
-    far = next(filter(None, store.multi_get(keys)), None)
-    return address_toward(far.decode()) if far else own
+    return next(filter(None, store.multi_get(keys)), b"").decode()
 
 
 def _is_loopback(address: str) -> bool:

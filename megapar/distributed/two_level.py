@@ -20,9 +20,9 @@ __all__ = ["perform"]
 
 _NOTE_NBYTES = 128
 _FEW_NBYTES = 8192  # Up to here, messages cost more than giving each leader the whole.
-# A reduction goes a stretch at a time, with about this much for each host. Temporaries as large as
-# the tensor would be new pages in every call, which cost as much as the rest of it.
-_STRETCH_NBYTES = 4 << 20
+# A reduction goes a stretch at a time. Temporaries as large as the tensor would be new pages in
+# every call, and a third of its time. Among many hosts a stretch grows, or messages would be tiny.
+_STRETCH_NBYTES, _STRETCH_HOSTS = 8 << 20, 8
 _THROUGH_THE_LEADER = (comm.ALL_REDUCE, comm.REDUCE, comm.REDUCE_SCATTER, comm.ALL_GATHER)
 _WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32}
 _COMBINE: dict[int, Callable[[Tensor, Tensor], Tensor]] = {
@@ -156,8 +156,8 @@ def _broadcast(route: Route, tensor: Tensor, root: int) -> None:
 
 def _stretches(route: Route, op: Operation) -> Iterator[slice]:
     """Yield at least one. Each is cut from every part, so an output may begin where any does."""
-    nbytes = _STRETCH_NBYTES * len(route.hosts.by_leader) // len(op.sent)
-    length = max(1, nbytes // op.inputs[0].element_size())
+    nbytes = _STRETCH_NBYTES * max(1, len(route.hosts.by_leader) // _STRETCH_HOSTS)
+    length = max(1, nbytes // len(op.sent) // op.inputs[0].element_size())
     for start in range(0, max(1, *map(len, op.sent.values())), length):
         yield slice(start, start + length)
 
@@ -180,8 +180,10 @@ def _all_reduce(route: Route, op: Operation, input: Tensor, result: Tensor) -> N
 
 def _reduce_scatter(route: Route, op: Operation, parts: Parts, output: Tensor) -> None:
     hosts = route.hosts
-    whole = torch.cat([parts[rank] for rank in hosts.order])
-    total = _total_of_host(route, op, whole, is_spare=True)
+    is_all = len(op.inputs) == 1 and len(output) == len(op.outputs[0])
+    in_order = is_all and hosts.are_in_order
+    whole = op.inputs[0] if in_order else torch.cat([parts[rank] for rank in hosts.order])
+    total = _total_of_host(route, op, whole, is_spare=not in_order)
     shares: Parts = {}
     if hosts.leads:
         ours = _total_of_all(route, op, _by_host(route, total, parts)).to(whole.dtype)
