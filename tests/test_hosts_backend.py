@@ -129,6 +129,16 @@ def test_a_long_reduction_goes_a_stretch_at_a_time(cluster):
     launch(cluster, (0, 0, 1), _in_stretches)
 
 
+def _sent_in(operation):
+    before = sent_nbytes()
+    dist.barrier()
+    operation()
+    dist.barrier()
+    nbytes = sent_nbytes() - before
+    dist.barrier()
+    return nbytes
+
+
 def _traffic(backend):
     """Return how many times the tensor's size this host sends, in each operation."""
     group, rank = dist.new_group(backend=backend), dist.get_rank()
@@ -141,12 +151,8 @@ def _traffic(backend):
         "broadcast": lambda: dist.broadcast(flat, 1, group),
         "send": lambda: (dist.send if rank < 2 else dist.recv)(flat, (rank + 2) % 4, group),
     }.items():
-        before = sent_nbytes()
-        dist.barrier()
-        operation()
-        dist.barrier()
-        found[name] = round((sent_nbytes() - before) / flat.nbytes, 1)
-        dist.barrier()
+        # The least of several, since on a busy machine TCP sends some packets twice.
+        found[name] = round(min(_sent_in(operation) for _ in range(5)) / flat.nbytes, 1)
     return found
 
 

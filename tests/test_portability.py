@@ -120,6 +120,8 @@ def piece(data, column):
 
 # ---- The builds ----
 
+SUFFIX = sysconfig.get_config_var("EXT_SUFFIX")  # Another Python's modules may lie beside ours.
+
 
 def two_modules(folder):
     """Those that call the system, unoptimised, among the others of the usual build."""
@@ -129,7 +131,7 @@ def two_modules(folder):
     for name in "comm", "checkpoint":
         patterns = "base/*.c", f"{name}/*.c", f"python/{name}*.c", "python/binding.c"
         sources = [path for pattern in patterns for path in ROOT.glob(f"csrc/{pattern}")]
-        module = folder / "megapar/_core" / (name + sysconfig.get_config_var("EXT_SUFFIX"))
+        module = folder / "megapar/_core" / (name + SUFFIX)
         run("cc", *flags, *sources, "-o", module, cwd=ROOT)
 
 
@@ -149,7 +151,7 @@ def by_setup(folder):
 )
 def test_a_build_without_linux_trains_over_gloo_and_keeps_checkpoints(tmp_path, build, layout):
     build(tmp_path)
-    symbols = run("nm", "-u", *tmp_path.glob("megapar/_core/c[oh]*.so"), cwd=tmp_path)
+    symbols = run("nm", "-u", *tmp_path.glob(f"megapar/_core/c[oh]*{SUFFIX}"), cwd=tmp_path)
     assert "pwrite" in symbols and not re.search("memfd|syscall|madvise|sync_file|_np", symbols)
 
     # Python looks in its working directory first.
