@@ -28,18 +28,14 @@ COUNTED_CALLS = 4
 def nbytes_per_call(call):
     """What a host sends, as the mean over hosts, with TCP's own bytes."""
 
-    def sent_in(calls):
-        dist.barrier()
-        before = hosts.sent_nbytes()
-        dist.barrier()  # No rank starts before all have looked.
-        for _ in range(calls):
+    def calls():
+        for _ in range(COUNTED_CALLS):
             call()
-        dist.barrier()
-        sent = torch.tensor(hosts.sent_nbytes() - before, dtype=torch.float64)
-        dist.all_reduce(sent, dist.ReduceOp.AVG)
-        return sent.item()
 
-    return (sent_in(COUNTED_CALLS) - sent_in(0)) / COUNTED_CALLS
+    sent = torch.tensor(hosts.nbytes_sent_in(calls), dtype=torch.float64)
+    sent -= hosts.nbytes_sent_in(lambda: None)  # The counting's own.
+    dist.all_reduce(sent, dist.ReduceOp.AVG)
+    return sent.item() / COUNTED_CALLS
 
 
 def rows_on_rank(sizes_kib, repeats):

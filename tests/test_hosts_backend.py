@@ -18,7 +18,7 @@ from megapar.distributed.gloo import Network, open_gloo
 from tests import test_collective_faults as faults
 from tests import test_collectives as bodies
 from tests.support import ranks
-from tests.support.hosts import INTERFACE, hosts, sent_nbytes
+from tests.support.hosts import INTERFACE, hosts, nbytes_sent_in
 from tests.support.processes import Job
 from tests.test_collective_faults import error_of
 from tests.test_collectives import everyones, reduced, same
@@ -129,16 +129,6 @@ def test_a_long_reduction_goes_a_stretch_at_a_time(cluster):
     launch(cluster, (0, 0, 1), _in_stretches)
 
 
-def _sent_in(operation):
-    before = sent_nbytes()
-    dist.barrier()
-    operation()
-    dist.barrier()
-    nbytes = sent_nbytes() - before
-    dist.barrier()
-    return nbytes
-
-
 def _traffic(backend):
     """Return how many times the tensor's size this host sends, in each operation."""
     group, rank = dist.new_group(backend=backend), dist.get_rank()
@@ -152,7 +142,7 @@ def _traffic(backend):
         "send": lambda: (dist.send if rank < 2 else dist.recv)(flat, (rank + 2) % 4, group),
     }.items():
         # The least of several, since on a busy machine TCP sends some packets twice.
-        found[name] = round(min(_sent_in(operation) for _ in range(5)) / flat.nbytes, 1)
+        found[name] = round(min(nbytes_sent_in(operation) for _ in range(5)) / flat.nbytes, 1)
     return found
 
 

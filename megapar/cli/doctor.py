@@ -57,10 +57,7 @@ def _build() -> _Rows:
 
 
 def _devices(gpus: list[torch.device]) -> _Rows:
-    yield (
-        "cpu",
-        f"{os.cpu_count()} cores, of which torch uses {torch.get_num_threads()}",
-    )
+    yield "cpu", f"{os.cpu_count()} cores, of which torch uses {torch.get_num_threads()}"
     for device in gpus:
         its = torch.cuda.get_device_properties(device)
         yield str(device), f"{its.name}, sm_{its.major}{its.minor}, {its.total_memory >> 30} GiB"

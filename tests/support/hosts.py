@@ -19,6 +19,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+import torch.distributed as dist
 
 from tests.support import ranks
 from tests.support.training import Layout
@@ -148,8 +149,18 @@ class Spread(Layout):
             return cluster.launch(where, function, self, *args, **kwargs)
 
 
-def sent_nbytes():
-    """Return how much the calling process's host has put on the network so far."""
+def nbytes_sent_in(operation):
+    """Return what this rank's host puts on the network in `operation`. All ranks must call."""
+    before = _sent_nbytes()
+    dist.barrier()  # No rank starts before all have looked.
+    operation()
+    dist.barrier()
+    nbytes = _sent_nbytes() - before
+    dist.barrier()
+    return nbytes
+
+
+def _sent_nbytes():
     rows = (row.replace(":", " ").split() for row in Path("/proc/net/dev").read_text().splitlines())
     return next(int(row[9]) for row in rows if row[0] == INTERFACE)
 
